@@ -1,0 +1,3 @@
+from cambium.cli.main import main
+
+main()

@@ -1,0 +1,46 @@
+"""What is available: `cambium methods`, `datasets` and `cache`."""
+
+import inspect
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def methods(
+    name: Annotated[str | None, Argument(help="Show this method's settings.")] = None,
+) -> None:
+    """List the methods, or one method's settings."""
+    from cambium.methods import registry
+
+    if name is None:
+        for known, method in registry.available().items():
+            print(f"{known:<18}{inspect.cleandoc(method.__doc__ or '').partition(chr(10))[0]}")
+        return
+    method = registry.resolve(name)
+    print(f"{method.name}: {inspect.cleandoc(method.__doc__ or '')}")
+    print(f"Needs: {', '.join(sorted(method.needs)) or 'nothing'}")
+    print(f"Offers: {', '.join(sorted(method.offers)) or 'nothing'}\n")
+    for key, field in method.Settings.model_fields.items():
+        default = "(required)" if field.is_required() else json.dumps(field.default, default=str)
+        print(f"  {f'{key} = {default}':<28} {method.Settings.describe(key)}")
+
+
+def datasets() -> None:
+    """List the named datasets."""
+    from cambium.data.named import DATASETS
+
+    for name, dataset in DATASETS.items():
+        print(f"{name:<18}{dataset.summary}")
+
+
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Remove all cached features.")] = False,
+) -> None:
+    """Show or clear the feature cache."""
+    from cambium.engine.cache import cap_bytes, chunk_files, features_folder, prune
+
+    if clear:
+        prune(0)
+    used = sum(size for _, size in chunk_files())
+    print(f"{features_folder()}: {used / 1e9:.3f} GB of at most {cap_bytes() / 1e9:g} GB")

@@ -1,0 +1,58 @@
+"""The `cambium` command."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import cambium
+from cambium.cli import catalogue, run
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # rich's help doubles the time to answer
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, catalogue.methods, catalogue.datasets, catalogue.cache):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"cambium {cambium.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Teach an image classifier new classes without forgetting the old."""
+
+
+def main() -> None:
+    logging.getLogger("cambium").addHandler(_Notices())
+    try:
+        app(prog_name="cambium")
+    except cambium.CambiumError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}"
+        )
+    except MemoryError:
+        sys.exit("Error: out of memory.")
+
+
+class _Notices(logging.Handler):
+    """Prints above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from cambium.progress import console
+
+        console.print(f"Note: {record.getMessage()}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Images and their labels: readers, the decoder, views, stages and named datasets."""

@@ -1,0 +1,101 @@
+"""The one decoder: whatever an image is stored as, it comes out as upright 8-bit RGB."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from cambium.errors import CambiumError
+
+VERSION = 1  # part of every cache key: raise it when decoded pixels change
+
+# A file's content decides its format. The list keeps out those that Pillow hands to other programs.
+FORMATS = ("PNG", "PPM", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
+EXTENSIONS = frozenset(
+    {"png", "ppm", "pgm", "pbm", "pnm", "jpg", "jpeg", "jpe", "jfif", "mpo", "bmp", "gif", "webp"}
+    | {"tif", "tiff", "jp2", "avif"}
+    | {"heic", "heif"}  # not decodable, but photos: they are reported rather than passed over
+)
+
+
+def is_image_name(name: str) -> bool:
+    return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
+
+
+def decode(content: bytes, least_side: int | None = None) -> Image.Image:
+    """With `least_side`, a JPEG is decoded at the smallest scale that keeps both sides as long."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        image.load()
+        return to_rgb(image)
+    except UnidentifiedImageError:
+        raise CambiumError("not an image of a supported format" if content else "empty") from None
+    except Exception as error:  # Pillow's parsers raise many types on damaged files
+        raise CambiumError(str(error) or type(error).__name__) from error
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Applies the EXIF orientation, scales deep pixels to 8 bits, puts transparency on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image)
+        if image.mode == "I":  # how Pillow holds 16-bit PGM files
+            values = _within(values, 65535).astype(np.uint16)
+        image = Image.fromarray(_to_8_bits(values))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def as_file(image: Any) -> bytes:
+    """A PIL image, array or tensor as the bytes of a lossless file that `decode` reads."""
+    if isinstance(image, Image.Image):
+        image = to_rgb(image)
+    elif hasattr(image, "detach"):
+        image = image.detach().cpu()
+    pixels = _to_8_bits(_channels_last(np.asarray(image)))
+    if pixels.shape[2] == 4:
+        return as_file(Image.fromarray(pixels))
+    height, width, channels = pixels.shape
+    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + pixels.tobytes()
+
+
+def _channels_last(pixels: np.ndarray) -> np.ndarray:
+    if pixels.size:
+        if pixels.ndim == 2:
+            return pixels[:, :, None]
+        if pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4):
+            return pixels
+        if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4):
+            return pixels.transpose(1, 2, 0)
+    raise CambiumError(
+        f"an image has shape (H, W), (H, W, C) or (C, H, W) with 1, 3 or 4 channels, "
+        f"not {pixels.shape}"
+    )
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    kind = values.dtype.kind
+    if values.dtype == np.uint8:
+        return values
+    if kind == "u" and values.itemsize == 2:
+        return ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    if kind in "iu":
+        return _within(values, 255).astype(np.uint8)
+    if kind in "fb":
+        return np.rint(_within(values, 1).astype(np.float32) * 255).astype(np.uint8)
+    raise CambiumError(f"pixels must be numbers, not {values.dtype}")
+
+
+def _within(values: np.ndarray, top: int) -> np.ndarray:
+    low, high = values.min(), values.max()
+    if not (low >= -1e-3 and high <= top + 1e-3):  # interpolation may overshoot by a rounding
+        raise CambiumError(
+            f"{values.dtype} pixels must lie in 0..{top}, but span {low:g}..{high:g}; "
+            "give images without normalisation, as uint8 in 0..255 or floats in 0..1"
+        )
+    return values

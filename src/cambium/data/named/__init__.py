@@ -1,0 +1,38 @@
+"""Datasets that can be asked for by name."""
+
+import re
+from pathlib import Path
+from typing import Protocol
+
+from cambium.data.named.cifar import CIFAR10, CIFAR100
+from cambium.data.named.digits import Digits
+from cambium.data.named.mnist import FASHION_MNIST, MNIST
+from cambium.data.splits import Splits
+
+PREFIX = "named:"
+
+
+class NamedDataset(Protocol):
+    @property
+    def summary(self) -> str: ...
+
+    def load(self, data_dir: Path | None) -> Splits: ...
+
+
+DATASETS: dict[str, NamedDataset] = {
+    "cifar10": CIFAR10,
+    "cifar100": CIFAR100,
+    "digits": Digits(),
+    "fashion-mnist": FASHION_MNIST,
+    "mnist": MNIST,
+}
+
+
+def find(name: str) -> NamedDataset | None:
+    """Case, hyphens and underscores do not matter: `CIFAR-100` is `cifar100`."""
+    wanted = _plain(name.removeprefix(PREFIX))
+    return next((dataset for known, dataset in DATASETS.items() if _plain(known) == wanted), None)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())

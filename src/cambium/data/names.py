@@ -1,0 +1,31 @@
+"""When two spellings name the same class."""
+
+import unicodedata
+from collections.abc import Iterable
+
+from cambium.errors import CambiumError
+
+
+def tidy(name: str) -> str:
+    """Composed accents (macOS decomposes them), and single spaces between words only."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def key(name: str) -> str:
+    """Equal for names that differ only in case, spacing or Unicode form.
+
+    A single letter keeps its case: `A` and `a` are two classes in datasets of characters.
+    """
+    name = tidy(name)
+    return name if len(name) == 1 else name.casefold()
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        other = seen.setdefault(key(name), name)
+        if other != name:
+            raise CambiumError(
+                f"The class names {other!r} and {name!r} differ only in letter case. "
+                "Spell them alike if they are one class, or rename one if they are two."
+            )

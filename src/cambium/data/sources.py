@@ -1,0 +1,61 @@
+"""One image, wherever it is kept, identified by its content."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+from PIL import Image
+
+from cambium.data.decoding import decode
+from cambium.errors import CambiumError
+
+ID_BYTES = 16
+
+
+class Source:
+    """A name for messages, and a way to get the image as the bytes of a file."""
+
+    __slots__ = ("_fetch", "_id", "name")
+
+    def __init__(self, name: str, fetch: Callable[[], bytes]) -> None:
+        self.name, self._fetch = name, fetch
+        self._id: bytes | None = None
+
+    @classmethod
+    def file(cls, path: str) -> Self:
+        return cls(path, partial(_read_file, path))
+
+    @property
+    def id(self) -> bytes:
+        """A hash of the content: equal for equal files, whatever their names."""
+        if self._id is None:
+            self.read()
+        assert self._id is not None
+        return self._id
+
+    def read(self) -> bytes:
+        try:
+            content = self._fetch()
+        except (OSError, CambiumError) as error:
+            raise self._failure(getattr(error, "strerror", None) or error) from error
+        found = hashlib.sha256(content).digest()[:ID_BYTES]
+        if self._id not in (None, found):  # its features would be cached under the old hash
+            raise self._failure("changed while in use (a dataset must not transform at random)")
+        self._id = found
+        return content
+
+    def open(self, least_side: int | None = None) -> Image.Image:
+        content = self.read()
+        try:
+            return decode(content, least_side)
+        except CambiumError as error:
+            raise self._failure(error) from error
+
+    def _failure(self, reason: object) -> CambiumError:
+        return CambiumError(f"{self.name}: {reason}")
+
+
+def _read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()

@@ -1,0 +1,5 @@
+"""Defaults that the Python API and the command line share."""
+
+METHOD = "lda"
+BACKBONE = "vit_base_patch16_224.augreg_in21k"
+SEED = 1993

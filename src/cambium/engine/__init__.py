@@ -1,0 +1,1 @@
+"""Device and precision, encoding with its cache, and the one training loop."""

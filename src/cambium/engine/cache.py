@@ -1,0 +1,162 @@
+"""Rows of features by image content, in memory and in chunks on disk.
+
+A chunk is an immutable file named by its own checksum, so runs can share a cache without locks,
+and a damaged or vanished chunk only means that its images are encoded again.
+"""
+
+import contextlib
+import logging
+import os
+import time
+import zlib
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cambium.data.sources import ID_BYTES
+from cambium.errors import CambiumError
+from cambium.store.files import cache_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+CHUNK_ROWS = 4096
+CHUNK_SECONDS = 30  # the most work that a killed run loses
+MEMORY_BYTES = 512 * 2**20  # per table
+DEFAULT_CAP_GB = 20
+
+
+class FeatureTable:
+    """One encoder's features under one view. Without a key it lives in memory only."""
+
+    def __init__(self, key: str | None = None) -> None:
+        self._folder = features_folder() / key[:32] if key else None
+        self._cap = cap_bytes()
+        self._where: dict[bytes, tuple[str, int]] = {}  # image id: chunk, row
+        self._members: dict[str, list[bytes]] = {}
+        self._loaded: OrderedDict[str, Tensor] = OrderedDict()
+        self._waiting_ids: list[bytes] = []
+        self._waiting: list[Tensor] = []
+        self._flushed = time.monotonic()
+        self._writable = True
+        for path in sorted(self._folder.glob("*.safetensors")) if self._folder else ():
+            with (
+                contextlib.suppress(OSError, safetensors.SafetensorError),
+                safetensors.safe_open(path, "np") as chunk,
+            ):
+                self._index(path.stem, chunk.get_tensor("ids").tobytes())
+
+    def find(self, ids: Sequence[bytes]) -> list[tuple[list[int], Tensor]]:
+        """Pairs of positions in `ids` and their features. Unknown images are left out."""
+        wanted: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+        for position, image_id in enumerate(ids):
+            if place := self._where.get(image_id):
+                positions, rows = wanted[place[0]]
+                positions.append(position)
+                rows.append(place[1])
+        return [
+            (positions, chunk[torch.from_numpy(np.array(rows))])
+            for name, (positions, rows) in wanted.items()
+            if (chunk := self._chunk(name)) is not None
+        ]
+
+    def add(self, ids: Sequence[bytes], features: Tensor) -> None:
+        """The rows can be found after the next `flush`."""
+        self._waiting_ids += ids
+        self._waiting.append(features)
+        overdue = time.monotonic() - self._flushed > CHUNK_SECONDS
+        if len(self._waiting_ids) >= CHUNK_ROWS or overdue:
+            self.flush()
+
+    def flush(self) -> None:
+        self._flushed = time.monotonic()
+        if not self._waiting:
+            return
+        ids, features = b"".join(self._waiting_ids), torch.cat(self._waiting)
+        self._waiting_ids, self._waiting = [], []
+        packed = torch.frombuffer(bytearray(ids), dtype=torch.uint8)
+        content = safetensors.torch.save({"ids": packed, "features": features})
+        name = f"{os.urandom(8).hex()}-{_checksum(content)}"
+        self._index(name, ids)
+        self._keep(name, features)
+        if self._folder and self._writable:
+            try:
+                write_atomically(self._folder / f"{name}.safetensors", content)
+                prune(self._cap)
+            except OSError as error:
+                self._writable = False
+                log.warning("Features are not being cached: %s", error)
+
+    def _index(self, name: str, ids: bytes) -> None:
+        members = [ids[start : start + ID_BYTES] for start in range(0, len(ids), ID_BYTES)]
+        self._members[name] = members
+        self._where.update((image_id, (name, row)) for row, image_id in enumerate(members))
+
+    def _chunk(self, name: str) -> Tensor | None:
+        if name in self._loaded:
+            self._loaded.move_to_end(name)
+            return self._loaded[name]
+        if self._folder:
+            path = self._folder / f"{name}.safetensors"
+            with contextlib.suppress(OSError):
+                content = path.read_bytes()
+                if name.endswith(_checksum(content)):
+                    with contextlib.suppress(OSError):
+                        os.utime(path)  # `prune` removes the least recently used
+                    return self._keep(name, safetensors.torch.load(content)["features"])
+                path.unlink()
+        self._forget(name)
+        return None
+
+    def _keep(self, name: str, features: Tensor) -> Tensor:
+        self._loaded[name] = features
+        excess = sum(chunk.nbytes for chunk in self._loaded.values()) - MEMORY_BYTES
+        while excess > 0:
+            oldest, chunk = self._loaded.popitem(last=False)
+            excess -= chunk.nbytes
+            if not self._folder:
+                self._forget(oldest)
+        return features
+
+    def _forget(self, name: str) -> None:
+        for image_id in self._members.pop(name):
+            if self._where.get(image_id, ("",))[0] == name:
+                del self._where[image_id]
+
+
+def features_folder() -> Path:
+    return cache_folder() / "features"
+
+
+def cap_bytes() -> int:
+    text = os.environ.get("CAMBIUM_CACHE_GB") or DEFAULT_CAP_GB
+    try:
+        return int(float(text) * 1e9)
+    except (ValueError, OverflowError):
+        raise CambiumError(f"CAMBIUM_CACHE_GB must be a number, not {text!r}.") from None
+
+
+def chunk_files() -> list[tuple[Path, int]]:
+    """Every chunk and its size in bytes, the most recently used first."""
+    found = []
+    for path in features_folder().glob("*/????????????????-????????.safetensors"):
+        with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
+            found.append((path, path.stat()))
+    found.sort(key=lambda entry: -entry[1].st_mtime_ns)
+    return [(path, status.st_size) for path, status in found]
+
+
+def prune(cap: int) -> None:
+    for path, size in chunk_files():
+        cap -= size
+        if cap < 0:
+            path.unlink(missing_ok=True)
+
+
+def _checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"

@@ -1,0 +1,150 @@
+"""Features of images, computed once."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cambium import progress
+from cambium.data import decoding
+from cambium.data.images import ImageSet
+from cambium.data.view import View
+from cambium.engine.cache import FeatureTable
+from cambium.engine.hardware import Hardware
+from cambium.engine.inference import over_batches
+from cambium.errors import CambiumError
+from cambium.nets import kernels
+from cambium.nets.backbone import Backbone
+from cambium.nets.net import Readout
+from cambium.store import fingerprints
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """The untouched backbone as an encoder. Its features are cached on disk, across runs."""
+
+    taps: tuple[int, ...] = ()
+    readout: Readout = "pooled"
+
+
+Encoder = Pretrained | nn.Module
+"""A module maps pixels to features, which stay in memory until one of its tensors changes."""
+
+PRETRAINED = Pretrained()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for the block; afterwards each submodule is as it was."""
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+@dataclass(frozen=True)
+class _Remembered:
+    stamp: object
+    tensors: list[Tensor]
+    table: FeatureTable
+
+
+class Features:
+    """Encodes the images that no table holds yet."""
+
+    def __init__(
+        self, backbone: Backbone, hardware: Hardware, workers: int, on_disk: bool, shown: bool
+    ) -> None:
+        self.backbone, self.hardware, self.workers = backbone, hardware, workers
+        self.on_disk, self.shown = on_disk, shown
+        self.encoded = 0  # images that went through an encoder, as opposed to being found
+        self._pretrained: dict[tuple[Pretrained, View], FeatureTable] = {}
+        self._modules = weakref.WeakKeyDictionary[nn.Module, _Remembered]()
+
+    def __call__(
+        self, images: ImageSet, encoder: Encoder = PRETRAINED, remember: bool = True
+    ) -> Tensor:
+        """float32 (N, ...) on the CPU, under the clean view."""
+        if images.view.augmented or not len(images):
+            raise ValueError("Features need at least one image, under a view without augmentation.")
+        ids = images.ids
+        table = self._table(encoder, images.view) if remember else FeatureTable()
+        parts = table.find(ids)
+        found = np.zeros(len(ids), bool)
+        for positions, _ in parts:
+            found[positions] = True
+        copies: dict[bytes, list[int]] = {}
+        for position in np.flatnonzero(~found).tolist():
+            copies.setdefault(ids[position], []).append(position)
+        if copies:
+            missing = images.subset([positions[0] for positions in copies.values()])
+            encoded = self._encode(missing, encoder, table)
+            counts = torch.tensor([len(positions) for positions in copies.values()])
+            parts.append((list(chain(*copies.values())), encoded.repeat_interleave(counts, 0)))
+        features = torch.empty(len(ids), *parts[0][1].shape[1:])
+        for positions, rows in parts:
+            features[torch.from_numpy(np.array(positions))] = rows
+        return features
+
+    def _encode(self, images: ImageSet, encoder: Encoder, table: FeatureTable) -> Tensor:
+        function: Callable[[Tensor], Tensor]
+        if isinstance(encoder, Pretrained):
+            module: nn.Module = self.backbone.net
+            function = partial(module, taps=encoder.taps, readout=encoder.readout)
+        else:
+            module = function = encoder
+        batches = over_batches(
+            lambda pixels, _: function(pixels).float().cpu(), images, self.hardware, self.workers
+        )
+        ids, results = images.ids, []
+        with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
+            try:
+                for rows, features in batches:
+                    if not features.isfinite().all():
+                        raise CambiumError(
+                            f"The features of {images.sources[rows.start].name} or of an image "
+                            f"after it are not finite in {self.hardware.precision}."
+                        )
+                    table.add(ids[rows], features)
+                    results.append(features)
+                    self.encoded += len(features)
+                    advance(len(features))
+            finally:
+                table.flush()  # an interrupted run keeps its work
+        return torch.cat(results)
+
+    def _table(self, encoder: Encoder, view: View) -> FeatureTable:
+        if isinstance(encoder, Pretrained):
+            if (encoder, view) not in self._pretrained:
+                key = self._key(encoder, view) if self.on_disk else None
+                self._pretrained[encoder, view] = FeatureTable(key)
+            return self._pretrained[encoder, view]
+        # The entry holds the tensors, so that no new tensor can take the place of one of them.
+        tensors = [*encoder.parameters(), *encoder.buffers()]
+        stamp = (view, [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in tensors])
+        if encoder not in self._modules or self._modules[encoder].stamp != stamp:
+            self._modules[encoder] = _Remembered(stamp, tensors, FeatureTable())
+        return self._modules[encoder].table
+
+    def _key(self, encoder: Pretrained, view: View) -> str:
+        backbone = self.backbone.description
+        return fingerprints.of_json(
+            {
+                "decoder": decoding.VERSION,
+                "kernels": kernels.VERSION,
+                "view": view.identity(),
+                "architecture": [backbone.architecture.name, backbone.architecture.arguments],
+                "weights": backbone.fingerprint,
+                "encoder": asdict(encoder),
+                "precision": [self.hardware.device.type, self.hardware.precision],
+            }
+        )

@@ -1,0 +1,65 @@
+"""Which device to use, and which precision it is fast at."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+
+from cambium.errors import CambiumError
+from cambium.nets.kernels import has_onednn
+
+Precision = Literal["auto", "fp32", "bf16"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @classmethod
+    def choose(cls, device: str = "auto", precision: Precision = "auto") -> Self:
+        if precision not in ("auto", "fp32", "bf16"):
+            raise CambiumError(f"The precision is auto, fp32 or bf16, not {precision!r}.")
+        chosen = _device(device)
+        if chosen.type == "mps" and precision == "bf16":
+            raise CambiumError("The mps device runs in fp32 only.")
+        return cls(chosen, _fastest_precision(chosen) if precision == "auto" else precision)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def training_dtype(self) -> torch.dtype:
+        """Gradients underflow in fp16, so GPUs without bf16 train in fp32."""
+        return torch.float32 if self.precision == "fp16" else self.dtype
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda", "mps") or not (index == "" or index.isdecimal()):
+        raise CambiumError(f"The device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
+    if kind == "cuda":
+        if int(index or 0) >= (count := torch.cuda.device_count()):
+            raise CambiumError(f"There is no device {name}: torch finds {count} CUDA devices.")
+        return torch.device("cuda", int(index or 0))
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise CambiumError("There is no mps device on this machine.")
+    return torch.device(kind)
+
+
+def _fastest_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return "bf16" if device.type == "cpu" and _cpu_multiplies_bf16() else "fp32"
+
+
+def _cpu_multiplies_bf16() -> bool:
+    """oneDNN emulates bf16 on older AVX-512 processors, more slowly than it runs fp32."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    allowed = any(word in limit for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    return allowed and has_onednn() and torch.cpu._is_avx512_bf16_supported()

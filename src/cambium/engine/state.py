@@ -1,0 +1,28 @@
+"""State whose shape is not known from the layout alone."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class VariableState(nn.Module):
+    """Named tensors that are saved with their module and loaded at their saved shape.
+
+    They stay where they are put: `.to(device)` does not move them, and loading leaves them on
+    the CPU.
+    """
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        self.tensors = tensors
+
+    def restored(self) -> None:
+        """Called after loading, to drop whatever was derived from the former tensors."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self.tensors.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        own = (key for key in state_dict if key.startswith(prefix))
+        self.tensors = {key.removeprefix(prefix): state_dict[key].cpu().clone() for key in own}
+        self.restored()

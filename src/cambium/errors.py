@@ -1,0 +1,39 @@
+"""Errors whose message is meant for the user, and helpers that word them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class CambiumError(Exception):
+    """A request that cannot be met. The command line prints the message and no traceback."""
+
+
+class UnsuitableError(CambiumError):
+    """A method declines a request before doing any work."""
+
+
+class UnreadableImagesError(CambiumError):
+    """`faults` has one line per image: its name and what is wrong with it."""
+
+    def __init__(self, faults: Sequence[str]) -> None:
+        super().__init__(faults)
+        self.faults = list(faults)
+
+    def __str__(self) -> str:
+        listed = "".join(f"  {fault}\n" for fault in self.faults)
+        return (
+            f"{len(self.faults)} of the images cannot be read:\n{listed}Repair or remove them, "
+            "or leave them out with --skip-unreadable (in Python, skip_unreadable=True)."
+        )
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence offering the known words closest to `word`; empty if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=2)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def some(items: Sequence[str], limit: int = 5) -> str:
+    """The first few items, and how many were left out."""
+    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest

@@ -1,0 +1,1 @@
+"""Benchmarks: from options to stages, and from stages to results."""

@@ -1,0 +1,86 @@
+"""The training and test images of a run, checked and described."""
+
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from cambium.data.images import ImageSet
+from cambium.data.reading import read
+from cambium.data.splits import Splits, stratified_split
+from cambium.engine.screening import Screen
+from cambium.errors import CambiumError, some
+from cambium.experiments.options import RunOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BenchmarkData:
+    """Both sets are numbered alike, and every class has a training image."""
+
+    train: ImageSet
+    test: ImageSet
+    description: dict[str, Any]
+
+
+def list_images(options: RunOptions) -> Splits:
+    train, test = read(options.data, options.data_dir)
+    if options.test_data is not None:
+        given = read(options.test_data, options.data_dir)
+        test = given.train if given.test is None else given.test
+    return Splits(train, test)
+
+
+def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkData:
+    sets = [images for images in listed if images is not None]
+    (train, *tests), skipped = screen(*sets, skip=options.skip_unreadable)
+    train = train.numbered_as([train.classes[label] for label in train.present])
+    if tests:
+        test = tests[0].numbered_as(train.classes)
+    else:
+        train, test = stratified_split(train, options.test_share, options.split_seed)
+    if not len(test):
+        raise CambiumError("No image is left for testing: every class has only one.")
+    if untested := sorted(set(train.present) - set(test.present)):
+        log.warning("Learnt but never tested: %s.", some([train.classes[c] for c in untested]))
+    named = isinstance(options.data, str | os.PathLike)
+    description = {
+        "name": os.fspath(options.data) if named else type(options.data).__name__,
+        "fingerprint": _fingerprint(train, test),
+        "train_images": len(train),
+        "test_images": len(test),
+        "split": None if tests else {"test_share": options.test_share, "seed": options.split_seed},
+        "skipped": skipped,
+        **_duplicates(train, test),
+    }
+    return BenchmarkData(train, test, description)
+
+
+def _fingerprint(*sets: ImageSet) -> str:
+    """Of content, labels and order; not of file names."""
+    digest = hashlib.sha256()
+    for images in sets:
+        digest.update(repr((len(images), images.classes)).encode())
+        digest.update(b"".join(images.ids) + images.labels.astype("<i8").tobytes())
+    return digest.hexdigest()
+
+
+def _duplicates(train: ImageSet, test: ImageSet) -> dict[str, int]:
+    """Reported but kept: published figures include them."""
+    labels: dict[bytes, set[int]] = defaultdict(set)
+    for images in (train, test):
+        for image_id, label in zip(images.ids, images.labels.tolist(), strict=True):
+            labels[image_id].add(label)
+    in_both = len(set(train.ids) & set(test.ids))
+    conflicting = sum(len(found) > 1 for found in labels.values())
+    if in_both or conflicting:
+        log.warning(
+            "Identical images, all kept: %d in both training and test data, %d under several "
+            "labels.",
+            in_both,
+            conflicting,
+        )
+    return {"in_both_splits": in_both, "under_several_labels": conflicting}

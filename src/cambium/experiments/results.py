@@ -1,0 +1,107 @@
+"""What a run measured: the content of `results.json`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, Field
+
+from cambium import metrics
+from cambium.errors import CambiumError
+from cambium.metrics import Evaluation, Percent
+
+FORMAT = 1
+
+
+class StageResult(BaseModel):
+    classes: list[str]
+    """The new ones."""
+    seen: int
+    train_images: int
+    test_images: int
+    top1: Percent
+    top5: Percent
+    per_class_mean: Percent
+    old: Percent
+    new: Percent
+    inter_task_confusion: Percent
+    task_accuracy: Percent
+    by_stage: list[Percent]
+    other_heads: dict[str, Percent]
+    """Top-1 of the method's further scores."""
+    history: list[dict[str, Any]]
+    learn_seconds: float
+    test_seconds: float
+
+    @classmethod
+    def of(cls, evaluation: Evaluation, **facts: Any) -> Self:
+        return cls.model_validate(asdict(evaluation) | facts)
+
+
+class Summary(BaseModel):
+    average_accuracy: Percent
+    final_accuracy: Percent
+
+    @classmethod
+    def of(cls, curve: Sequence[Percent]) -> Self:
+        return cls(average_accuracy=metrics.mean(curve), final_accuracy=curve[-1])
+
+
+class Result(BaseModel):
+    format: int = FORMAT
+    average_accuracy: Percent
+    final_accuracy: Percent
+    forgetting: Percent
+    forgetting_pilot: Percent
+    backward_transfer: Percent
+    inter_task_confusion: Percent
+    per_class_mean: Percent
+    other_heads: dict[str, Summary]
+    seconds: float
+    peak_memory_mb: float | None
+    peak_gpu_memory_mb: float | None
+    images_encoded: int
+    settings: dict[str, Any]
+    stages: list[StageResult]
+    accuracy_matrix: list[list[Percent]]
+    """Square; None above the diagonal."""
+    stage_confusion: list[list[int]]
+    per_class: dict[str, Percent]
+    folder: Path | None = Field(None, exclude=True)
+
+    @classmethod
+    def of(cls, stages: list[StageResult], last: Evaluation, **facts: Any) -> Self:
+        matrix = [stage.by_stage for stage in stages]
+        classes = [name for stage in stages for name in stage.classes]
+        return cls(
+            **Summary.of([stage.top1 for stage in stages]).model_dump(),
+            forgetting=metrics.forgetting(matrix),
+            forgetting_pilot=metrics.forgetting(matrix, including_last=True),
+            backward_transfer=metrics.backward_transfer(matrix),
+            inter_task_confusion=last.inter_task_confusion,
+            per_class_mean=last.per_class_mean,
+            other_heads={
+                head: Summary.of([stage.other_heads.get(head) for stage in stages])
+                for head in stages[-1].other_heads
+            },
+            stages=stages,
+            accuracy_matrix=[[*row, *[None] * (len(stages) - len(row))] for row in matrix],
+            stage_confusion=last.stage_confusion,
+            per_class=dict(zip(classes, last.per_class, strict=True)),
+            **facts,
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > FORMAT:
+                raise CambiumError(f"{path} has format {content['format']}. Upgrade Cambium.")
+            return cls.model_validate(content | {"folder": path.parent})
+        except (ValueError, KeyError, TypeError) as error:
+            raise CambiumError(f"{path} is not a Cambium result.") from error
+
+    def to_json(self, indent: int | None = 1) -> str:
+        return json.dumps(self.model_dump(), indent=indent, allow_nan=False)

@@ -1,0 +1,127 @@
+"""A run's output: results, predictions, the model, and a checkpoint while it is unfinished."""
+
+import contextlib
+import csv
+import io
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+from torch import Tensor
+
+from cambium.data.images import ImageSet
+from cambium.errors import CambiumError, some
+from cambium.experiments.results import Result, StageResult
+from cambium.model import Model
+from cambium.store import fingerprints, versions
+from cambium.store.files import write_atomically
+
+RESULTS, PREDICTIONS, PLOT, MODEL = "results.json", "predictions.csv", "accuracy.png", "model"
+CHECKPOINT = ".checkpoint"
+
+
+def identity(settings: dict[str, Any]) -> str:
+    """Equal for runs of one experiment, on whichever machine."""
+    return fingerprints.of_json({k: v for k, v in settings.items() if k != "machine"})
+
+
+class Progress(BaseModel):
+    identity: str
+    stages: list[StageResult] = []
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        self.path, self.identity = path, identity(settings)
+        self.checkpoint = path / CHECKPOINT
+        self._progress = self.checkpoint / "progress.json"
+
+    @contextlib.contextmanager
+    def claimed(self, overwrite: bool) -> Iterator[None]:
+        """Keeps other runs out. Another experiment's files stay unless `overwrite` is set."""
+        if self.path.is_file():
+            raise CambiumError(f"{self.path} is a file; results go into a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise CambiumError(f"Another run is writing to {self.path}.") from None
+        with lock:
+            if not overwrite:
+                self._require_ours()
+            versions.require_writable(self.path / MODEL)
+            if overwrite or not self._is_ours(self._read_progress()):
+                shutil.rmtree(self.checkpoint, ignore_errors=True)
+                self._write_progress([])
+            yield
+            shutil.rmtree(self.checkpoint)
+
+    def finished(self) -> Result | None:
+        """This experiment's earlier result."""
+        with contextlib.suppress(CambiumError, OSError):
+            result = Result.read(self.path / RESULTS)
+            return result if identity(result.settings) == self.identity else None
+        return None
+
+    def stages_done(self) -> list[StageResult]:
+        progress = self._read_progress()
+        return progress.stages if progress and versions.versions(self.checkpoint / MODEL) else []
+
+    def save_stage(self, model: Model, stages: list[StageResult]) -> None:
+        """The stages go first, so the checkpoint's model is never ahead of them."""
+        self._write_progress(stages)
+        model.save(self.checkpoint / MODEL, keep=1)
+
+    def finish(self, model: Model, result: Result, test: ImageSet, scores: Tensor) -> None:
+        """`results.json` goes last: with it the run is complete."""
+        model.save(self.path / MODEL)
+        write_atomically(self.path / PREDICTIONS, _predictions(test, scores))
+        write_atomically(self.path / RESULTS, result.to_json().encode())
+
+    def _require_ours(self) -> None:
+        progress = self._read_progress()
+        if self._is_ours(progress):
+            return
+        outputs = () if self.finished() else (RESULTS, PREDICTIONS, PLOT, MODEL)
+        theirs = [name for name in outputs if (self.path / name).exists()]
+        if progress and progress.stages:
+            theirs.append("the checkpoint")
+        if theirs:
+            raise CambiumError(
+                f"{self.path} holds {some(theirs)} of a run with other settings or data. "
+                "Choose another --out, or replace them with --overwrite."
+            )
+
+    def _is_ours(self, progress: Progress | None) -> bool:
+        return progress is not None and progress.identity == self.identity
+
+    def _read_progress(self) -> Progress | None:
+        with contextlib.suppress(OSError, ValueError):
+            return Progress.model_validate(json.loads(self._progress.read_bytes()))
+        return None
+
+    def _write_progress(self, stages: list[StageResult]) -> None:
+        content = Progress(identity=self.identity, stages=stages).model_dump()
+        write_atomically(self._progress, json.dumps(content).encode())
+
+
+def _predictions(test: ImageSet, scores: Tensor) -> bytes:
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["image", "label", "predicted", "confidence"])
+    classes = [_as_text(name) for name in test.classes]
+    columns = (test.labels.tolist(), scores.argmax(1).tolist(), scores.softmax(1).amax(1).tolist())
+    for source, label, predicted, confidence in zip(test.sources, *columns, strict=True):
+        table.writerow(
+            [_as_text(source.name), classes[label], classes[predicted], f"{confidence:.4f}"]
+        )
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

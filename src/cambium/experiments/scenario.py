@@ -1,0 +1,51 @@
+"""Which classes arrive when."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from cambium.data import names
+from cambium.errors import CambiumError, suggestion
+
+log = logging.getLogger(__name__)
+
+
+def pilot_order(classes: Sequence[str], seed: int) -> list[str]:
+    """NumPy's legacy generator, as in iCaRL, PyCIL and PILOT."""
+    return [classes[index] for index in np.random.RandomState(seed).permutation(len(classes))]
+
+
+def explicit_order(classes: Sequence[str], wanted: Sequence[str | int]) -> list[str]:
+    """Numbers are positions in `classes`, unless they are names."""
+    known = {names.key(name): name for name in classes}
+    keys = [names.key(str(entry)) for entry in wanted]
+    if all(key.isdecimal() and key not in known for key in keys):
+        known = {str(index): name for index, name in enumerate(classes)}
+    seen = set()
+    for entry, key in zip(wanted, keys, strict=True):
+        if key not in known:
+            hint = suggestion(key, classes)
+            raise CambiumError(f"The class order has {entry!r}, which the data lacks.{hint}")
+        if key in seen:
+            raise CambiumError(f"The class order has {entry!r} twice.")
+        seen.add(key)
+    if len(keys) < len(classes):
+        log.warning("The class order leaves out %d of the classes.", len(classes) - len(keys))
+    return [known[key] for key in keys]
+
+
+def stage_sizes(
+    classes: int, first: int | None, increment: int | None, explicit: Sequence[int] | None = None
+) -> list[int]:
+    """A remainder forms a smaller last stage."""
+    if explicit:
+        if sum(explicit) != classes:
+            raise CambiumError(f"The stage sizes add up to {sum(explicit)}, not {classes} classes.")
+        return list(explicit)
+    if first and first > classes:
+        raise CambiumError(f"The first stage cannot have {first} classes: there are {classes}.")
+    increment = increment or first or max(2, math.ceil(classes / 10))
+    first = min(first or increment, classes)
+    return [first, *(min(increment, classes - done) for done in range(first, classes, increment))]

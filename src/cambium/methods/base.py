@@ -1,0 +1,102 @@
+"""What every method implements and declares."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from cambium import progress, settings
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import PRETRAINED, Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Training
+from cambium.errors import UnsuitableError
+
+Need = Literal["vit", "stored-images", "boundaries", "plan", "new-classes"]
+"""
+vit            a plain ViT as the backbone
+stored-images  it keeps training images in the model
+boundaries     to be told where a stage ends
+plan           the numbers of stages and classes in advance
+new-classes    every stage brings new classes
+"""
+Offer = Literal["order-independence"]
+Inputs = Mapping[str, Tensor]
+Scores = dict[str, Tensor]
+
+
+class Method(nn.Module, ABC):
+    """Its `state_dict` is all that is saved: whatever else it holds must follow from `grow`."""
+
+    class Settings(settings.Settings):
+        pass
+
+    name: ClassVar[str]
+    """Set by `register`."""
+    needs: ClassVar[frozenset[Need]] = frozenset()
+    offers: ClassVar[frozenset[Offer]] = frozenset()
+    preprocess: ClassVar[str] = "backbone"
+    """The view that it gets unless the user asks for another."""
+    reads_pixels: ClassVar[bool] = False
+    """Whether `forward` is given `inputs["pixels"]` beside its encoders' features."""
+    forgets: ClassVar[bool] = False
+    """True for baselines that are not expected to keep old classes."""
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__()
+        self.settings, self.engine = settings, engine
+
+    def check(self, stage: Stage) -> None:
+        """Raises `UnsuitableError` for a stage that cannot be learnt. Nothing has changed yet."""
+        if "plan" in self.needs:
+            plan = stage.plan
+            if plan is None:
+                raise UnsuitableError(
+                    f"{self.name} must know the numbers of stages and classes in advance: "
+                    "give the model plan=(stages, classes)."
+                )
+            if stage.index >= plan.stages or stage.total > plan.classes:
+                raise UnsuitableError(
+                    f"{self.name} was planned for {plan.stages} stages and {plan.classes} classes."
+                )
+        if "new-classes" in self.needs and not stage.new:
+            raise UnsuitableError(f"{self.name} needs at least one new class in every stage.")
+
+    @abstractmethod
+    def grow(self, layout: Layout) -> None:
+        """Builds the structure for a stage, without data. Loading calls it again for each stage."""
+
+    @abstractmethod
+    def learn(self, stage: Stage) -> None: ...
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        """What `forward` is given the features of, by name."""
+        return {"features": PRETRAINED}
+
+    @abstractmethod
+    def forward(self, inputs: Inputs) -> Scores:
+        """(B, classes) by name. The first scores are the prediction; others are reported too."""
+
+
+class StreamMethod(Method):
+    """Learns from one batch at a time, and is told nothing of where stages end."""
+
+    class Settings(Training, Method.Settings):
+        pass
+
+    settings: Settings
+
+    @abstractmethod
+    def observe(self, batch: Batch) -> None:
+        """`batch` is under the clean view; `engine.batch` makes an augmented one."""
+
+    def learn(self, stage: Stage) -> None:
+        engine, images, epochs = self.engine, stage.images, self.settings.epochs
+        with progress.bar("Stream", epochs * len(images), engine.progress) as advance:
+            for epoch in range(epochs):
+                rows = engine.shuffled(len(images), self.settings.batch_size, "stream", epoch)
+                for batch in engine.batches(images, rows, "stream", epoch):
+                    self.observe(batch)
+                    advance(len(batch))

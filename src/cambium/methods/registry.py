@@ -1,0 +1,119 @@
+"""Methods by name: Cambium's own, those of installed packages, and a class in a user's file."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TypeVar
+
+from cambium import methods
+from cambium.errors import CambiumError, suggestion
+from cambium.methods.base import Method
+
+ENTRY_POINTS = "cambium.methods"
+
+Class = TypeVar("Class", bound=type[Method])
+_registered: dict[str, type[Method]] = {}
+
+
+def register(name: str) -> Callable[[Class], Class]:
+    if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
+        raise CambiumError(f"A method's name is lower case with hyphens, unlike {name!r}.")
+
+    def decorate(method: Class) -> Class:
+        if not _is_own(method):
+            _import_own()
+        # A notebook cell may run again, and one file may be imported under two names.
+        taken = _registered.get(name, method)
+        if taken.__qualname__ != method.__qualname__ or _is_own(taken) != _is_own(method):
+            raise CambiumError(f"The name {name!r} belongs to {taken.__module__}.{taken.__name__}.")
+        method.name = name
+        _registered[name] = method
+        return method
+
+    return decorate
+
+
+def available() -> dict[str, type[Method]]:
+    _import_own()
+    installed = {entry.name for entry in entry_points(group=ENTRY_POINTS)}
+    return {name: by_name(name) for name in sorted({*_registered, *installed})}
+
+
+def resolve(method: str | type[Method]) -> type[Method]:
+    """A name, `file.py:Class`, or the class itself."""
+    if not isinstance(method, str):
+        return _named(method)
+    path, _, class_name = method.rpartition(":")
+    if method.endswith(".py"):
+        raise CambiumError(f"Name the class too: {method}:ClassName.")
+    return _from_file(Path(path), class_name) if path.endswith(".py") else by_name(method)
+
+
+def by_name(name: str) -> type[Method]:
+    """Imports nothing but installed packages, so it is safe for a name from a stranger's model."""
+    _import_own()
+    name = name.lower().replace("_", "-")
+    if name not in _registered:
+        installed = entry_points(group=ENTRY_POINTS)
+        for entry in installed.select(name=name):
+            register(name)(_named(entry.load()))
+        if name not in _registered:
+            known = sorted({*_registered, *installed.names})
+            if kinds := [other for other in known if other.startswith(f"{name}-")]:
+                raise CambiumError(f"{name!r} names several methods: {', '.join(kinds)}.")
+            hint = suggestion(name, known) or f" There are: {', '.join(known)}."
+            raise CambiumError(f"There is no method {name!r}.{hint}")
+    return _registered[name]
+
+
+def source_fingerprint(method: type[Method]) -> str | None:
+    """Of the files that define it and its parents; None for one defined at a prompt."""
+    digest = hashlib.sha256()
+    try:
+        for part in method.__mro__[: method.__mro__.index(Method)]:
+            digest.update(Path(inspect.getfile(part)).read_bytes())
+    except (OSError, TypeError):
+        return None
+    return digest.hexdigest()
+
+
+@cache
+def _import_own() -> None:
+    for module in pkgutil.iter_modules(methods.__path__):
+        importlib.import_module(f"{methods.__name__}.{module.name}")
+
+
+def _is_own(method: type[Method]) -> bool:
+    return method.__module__.startswith(f"{methods.__name__}.")
+
+
+def _named(method: object) -> type[Method]:
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise CambiumError(f"{method!r} is not a subclass of cambium.Method.")
+    if inspect.isabstract(method):
+        missing = ", ".join(sorted(method.__abstractmethods__))
+        raise CambiumError(f"{method.__name__} does not define {missing}.")
+    if "name" not in vars(method):
+        # Not registered. The dot keeps a saved model from being taken for a registered method's.
+        method.name = f"user.{method.__name__}"
+    return method
+
+
+def _from_file(path: Path, class_name: str) -> type[Method]:
+    name = f"cambium_user_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise CambiumError(f"There is no file {path}.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, class_name):
+        raise CambiumError(f"{path} has no {class_name!r}.{suggestion(class_name, vars(module))}")
+    return _named(getattr(module, class_name))

@@ -1,0 +1,90 @@
+"""Accuracy and its parts, in percent. None stands for undefined. See docs/metrics.md."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+Percent = float | None
+Matrix = Sequence[Sequence[Percent]]
+"""Row t holds the accuracy on each of the stages 0..t, after learning stage t."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The test images of all classes seen so far, after one stage."""
+
+    top1: Percent
+    top5: Percent
+    per_class_mean: Percent
+    old: Percent
+    new: Percent
+    inter_task_confusion: Percent
+    task_accuracy: Percent
+    by_stage: list[Percent]
+    per_class: list[Percent]
+    stage_confusion: list[list[int]]
+    """Counts: the stage of the true class by the stage of the predicted one."""
+
+
+def evaluate(scores: np.ndarray, labels: np.ndarray, totals: Sequence[int]) -> Evaluation:
+    """`scores` is (images, classes); `totals` has the number of classes after each stage."""
+    stages = len(totals)
+    stage_of = np.searchsorted(totals, np.arange(totals[-1]), side="right")
+    predicted = scores.argmax(1)
+    right = predicted == labels
+    true_stage, predicted_stage = stage_of[labels], stage_of[predicted]
+    # Equal scores rank by label, as in argmax.
+    own = scores[np.arange(len(labels)), labels][:, None]
+    earlier = np.arange(totals[-1]) < labels[:, None]
+    beaten_by = (scores > own) | ((scores == own) & earlier)
+    beaten_in_stage = (beaten_by & (stage_of == true_stage[:, None])).any(1)
+    per_class = _grouped(right, labels, totals[-1])
+    confusion = np.bincount(true_stage * stages + predicted_stage, minlength=stages**2)
+    return Evaluation(
+        top1=_percent(right),
+        top5=_percent(beaten_by.sum(1) < 5),
+        per_class_mean=mean(per_class),
+        old=_percent(right[true_stage < stages - 1]),
+        new=_percent(right[true_stage == stages - 1]),
+        inter_task_confusion=_percent(true_stage != predicted_stage),
+        task_accuracy=_percent(~beaten_in_stage),
+        by_stage=_grouped(right, true_stage, stages),
+        per_class=per_class,
+        stage_confusion=confusion.reshape(stages, stages).tolist(),
+    )
+
+
+def forgetting(matrix: Matrix, including_last: bool = False) -> Percent:
+    """The mean fall of each earlier stage from its best accuracy before the last stage.
+
+    PILOT's best includes the last stage, so its figure is never negative.
+    """
+    end = None if including_last else -1
+    return mean(max(history[:end]) - history[-1] for history in _histories(matrix))
+
+
+def backward_transfer(matrix: Matrix) -> Percent:
+    """The mean change of each earlier stage since it was learnt."""
+    return mean(history[-1] - history[0] for history in _histories(matrix))
+
+
+def mean(values: Iterable[Percent]) -> Percent:
+    defined = [value for value in values if value is not None]
+    return sum(defined) / len(defined) if defined else None
+
+
+def _histories(matrix: Matrix) -> list[list[float]]:
+    """The accuracies over time of each stage but the last, if it has test images."""
+    columns = ([row[stage] for row in matrix[stage:]] for stage in range(len(matrix) - 1))
+    return [known for column in columns if (known := [a for a in column if a is not None])]
+
+
+def _percent(hits: np.ndarray) -> Percent:
+    return 100 * int(hits.sum()) / len(hits) if len(hits) else None
+
+
+def _grouped(hits: np.ndarray, groups: np.ndarray, count: int) -> list[Percent]:
+    sizes = np.bincount(groups, minlength=count).tolist()
+    found = np.bincount(groups[hits], minlength=count).tolist()
+    return [100 * hit / size if size else None for hit, size in zip(found, sizes, strict=True)]

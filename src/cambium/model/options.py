@@ -1,0 +1,69 @@
+"""The choices that define a model, and those that only decide how it is run."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from cambium import defaults
+from cambium.data.view import NAMED_VIEWS, View
+from cambium.engine.core import Engine
+from cambium.engine.hardware import Hardware, Precision
+from cambium.errors import CambiumError
+from cambium.nets.backbone import Backbone
+from cambium.settings import Settings
+
+MAX_IMAGE_SIZE = 2048
+
+
+class Runtime(Settings):
+    device: str = "auto"
+    """`auto` (CUDA if there is one), `cpu`, `cuda`, `cuda:N` or `mps`."""
+    precision: Precision = "auto"
+    """`auto` takes what the device is fast at."""
+    workers: PositiveInt | None = None
+    """Threads that decode images; by default as many as torch computes with."""
+    micro_batch: PositiveInt | None = None
+    """Images per forward pass in training; by default what suits the device."""
+    cache: bool = True
+    """Whether the backbone's features are kept on disk."""
+    progress: bool = True
+    """Whether progress is shown on standard error."""
+
+    def engine(self, backbone: Backbone, view: View, seed: int) -> Engine:
+        hardware = Hardware.choose(self.device, self.precision)
+        options = self.model_dump(include={"workers", "micro_batch", "cache", "progress"})
+        return Engine(backbone, view, hardware, seed, **options)
+
+
+class ModelOptions(Runtime):
+    backbone: str = defaults.BACKBONE
+    """A timm name, `hf-hub:owner/repository`, or a timm model's folder or file."""
+    weights: Path | None = None
+    """A local checkpoint for the backbone's architecture."""
+    preprocess: str | View | None = None
+    """`backbone`, `pilot` or a `View`; by default the method's choice, usually `backbone`."""
+    image_size: int | None = Field(None, ge=1, le=MAX_IMAGE_SIZE)
+    """The side of the net's input, if not the view's own."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """The method's hyperparameters."""
+    seed: int = Field(defaults.SEED, ge=0, lt=2**32)
+    """Decides all randomness."""
+
+    def view(self, method_default: str) -> View | None:
+        """None stands for the backbone's own."""
+        chosen = self.preprocess or method_default
+        if isinstance(chosen, View):
+            return chosen.replace(augmented=False)
+        if chosen != "backbone" and chosen not in NAMED_VIEWS:
+            known = ", ".join(["backbone", *NAMED_VIEWS])
+            raise CambiumError(f"The preprocessing is one of {known}, not {chosen!r}.")
+        return NAMED_VIEWS.get(chosen)
+
+    def open(self, method_default: str) -> Engine:
+        view = self.view(method_default)
+        Hardware.choose(self.device, self.precision)  # a wrong device is refused before a download
+        size = self.image_size or (view.size if view else None)
+        backbone = Backbone.open(self.backbone, self.weights, size)
+        view = view or backbone.description.architecture.view
+        return self.engine(backbone, view.at_size(backbone.description.size), self.seed)

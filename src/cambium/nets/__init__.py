@@ -1,0 +1,1 @@
+"""Backbones from timm, and the one ViT forward."""

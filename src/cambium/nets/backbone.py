@@ -1,0 +1,159 @@
+"""A pre-trained net's identity, and the net itself once something needs it.
+
+Importing timm and loading weights takes seconds. A run whose features are all cached needs
+neither, so what is known about a backbone is remembered in the cache folder.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+from torch import Tensor
+
+from cambium.errors import CambiumError, UnsuitableError
+from cambium.nets.locating import Architecture, is_local, locate
+from cambium.nets.net import Net
+from cambium.nets.vit import ViT
+from cambium.store import fingerprints
+from cambium.store.files import cache_folder, write_atomically
+
+Weights = Mapping[str, Tensor]
+
+
+class Description(BaseModel):
+    """What a saved model and a result record of their backbone."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    architecture: Architecture
+    hub_name: str | None
+    """The name to download it by; None for weights from a local file."""
+    fingerprint: str
+    """Of the checkpoint's tensors."""
+    size: int
+    """The side of the input in pixels."""
+    width: int
+    """The length of the pooled feature."""
+    depth: int | None
+    """The number of blocks of a plain ViT; None for any other net."""
+
+
+class _Remembered(BaseModel):
+    description: Description
+    path: Path
+    stamp: tuple[int, ...]
+
+
+class Backbone:
+    """Not a module: a method that holds one leaves the pre-trained weights out of its state."""
+
+    def __init__(
+        self, description: Description, weights: Callable[[], Weights], net: Net | None = None
+    ) -> None:
+        self.description, self.weights = description, weights
+        self.device = torch.device("cpu")
+        self._net, self._placed = net, False
+        self._lock = threading.Lock()
+
+    @classmethod
+    def open(cls, name: str, weights: Path | None = None, size: int | None = None) -> Self:
+        """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
+        local = is_local(name) or weights is not None
+        # A folder's config.json may change without its weights, so folders are not remembered.
+        request = [name, weights and str(weights.resolve()), size, version("timm")]
+        memo = cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
+        with contextlib.suppress(OSError, ValidationError):
+            known = _Remembered.model_validate_json(memo.read_bytes())
+            if not is_local(name) and known.stamp == _stamp(known.path):
+                return cls(known.description, partial(_read, known.path, known.stamp))
+        architecture, path = locate(name, weights)
+        path, stamp = path.absolute(), _stamp(path)
+        exact = name if name.startswith("hf-hub:") else architecture.name
+        built = cls.from_weights(architecture, _read(path, stamp), size, None if local else exact)
+        built.weights = partial(_read, path, stamp)
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            remembered = _Remembered(description=built.description, path=path, stamp=stamp)
+            write_atomically(memo, remembered.model_dump_json().encode())
+        return built
+
+    @classmethod
+    def from_weights(
+        cls,
+        architecture: Architecture,
+        weights: Weights,
+        size: int | None = None,
+        hub_name: str | None = None,
+    ) -> Self:
+        from cambium.nets.building import build
+
+        size = size or architecture.view.size
+        net = build(architecture, weights, size)
+        try:
+            with torch.no_grad():
+                width = net.model(torch.zeros(1, 3, size, size)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            message = f"{architecture.name} cannot take RGB images of {size} pixels: {error}"
+            raise CambiumError(message) from error
+        description = Description(
+            architecture=architecture,
+            hub_name=hub_name,
+            fingerprint=fingerprints.of_tensors(weights),
+            size=size,
+            width=width,
+            depth=len(net.model.blocks) if isinstance(net, ViT) else None,
+        )
+        return cls(description, lambda: weights, net)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Snapshots of a method share its frozen weights."""
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.description.architecture.name
+
+    @property
+    def width(self) -> int:
+        return self.description.width
+
+    @property
+    def depth(self) -> int:
+        if self.description.depth is None:
+            raise UnsuitableError(f"This method needs a plain ViT, and {self.name} is not one.")
+        return self.description.depth
+
+    @property
+    def net(self) -> Net:
+        """The shared frozen net. Call it; never change it."""
+        with self._lock:
+            if self._net is None:
+                from cambium.nets.building import build
+
+                known = self.description
+                self._net = build(known.architecture, self.weights(), known.size)
+            if not self._placed:
+                self._net, self._placed = self._net.to(self.device), True
+            return self._net
+
+    def trainable_copy(self) -> Net:
+        return copy.deepcopy(self.net).requires_grad_(True)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read(path: Path, stamp: tuple[int, ...]) -> Weights:
+    from cambium.nets.building import read_weights
+
+    if not path.is_file() or _stamp(path) != stamp:
+        raise CambiumError(f"The weights file {path} was changed or removed while in use.")
+    return read_weights(path)

@@ -1,0 +1,110 @@
+"""Building a timm model and loading its weights strictly."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.layers import Attention
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor
+
+from cambium.errors import CambiumError, some
+from cambium.nets.locating import Architecture
+from cambium.nets.net import Net
+from cambium.nets.vit import ViT
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """A safetensors file, or a torch checkpoint that holds nothing but tensors and plain data."""
+    try:
+        found = timm.models.load_state_dict(str(path), weights_only=True)
+        tensors = {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    except Exception as error:  # torch's unpickler raises many types on other files
+        raise CambiumError(
+            f"{path} is not a safetensors file or a torch state dict ({type(error).__name__})."
+        ) from error
+    return tensors
+
+
+def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) -> Net:
+    """The frozen net without its classifier, for inputs of this size."""
+    model = _create(architecture)
+    with_classifier = set(model.state_dict())
+    model.reset_classifier(0)
+    expected = model.state_dict()
+    classifier = with_classifier - set(expected)
+    given = {name: tensor for name, tensor in weights.items() if name not in classifier}
+    # Shapes are compared first: timm's converters would resample those that differ.
+    if not _other_shapes(given, expected) and set(given) != set(expected):
+        given = {k: v for k, v in _converted(given, model).items() if k not in classifier}
+    _require_match(given, expected, architecture.name)
+    model.load_state_dict(given)
+    if size != architecture.view.size and model.pretrained_cfg.get("fixed_input_size"):
+        if not hasattr(model, "set_input_size"):
+            raise CambiumError(f"{architecture.name} takes only {architecture.view.size} pixels.")
+        model.set_input_size(img_size=(size, size))
+    net = ViT(model) if _is_plain_vit(model) else Net(_channels_last(model))
+    return net.requires_grad_(False).eval()
+
+
+def _create(architecture: Architecture) -> Any:
+    base = architecture.name.partition(".")[0]
+    if not timm.is_model(base):
+        raise CambiumError(f"This version of timm ({timm.__version__}) has no {base!r}.")
+    create = timm.models.model_entrypoint(base)
+    arguments = dict(architecture.arguments)
+    if create.__module__ == VisionTransformer.__module__:
+        arguments["weight_init"] = "skip"
+    try:
+        with torch.random.fork_rng(devices=[]):
+            config = timm.models.get_pretrained_cfg(architecture.name)
+            return create(pretrained=False, pretrained_cfg=config, **arguments)
+    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+        raise CambiumError(f"timm cannot build {architecture.name}: {error}") from error
+
+
+def _converted(weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Checkpoints under their authors' own names, renamed by the architecture's converter."""
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    try:
+        return convert(dict(weights), model) if convert else weights
+    except Exception:  # not that format either; the caller lists the differences
+        return weights
+
+
+def _other_shapes(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> list[str]:
+    return [
+        f"{name} is {tuple(given[name].shape)}, not {tuple(tensor.shape)}"
+        for name, tensor in expected.items()
+        if name in given and given[name].shape != tensor.shape
+    ]
+
+
+def _require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: str) -> None:
+    absent = [key for key in expected if key not in given]
+    differences = {
+        "wrong shape": _other_shapes(given, expected),
+        "missing": [key for key in absent if not key.endswith("num_batches_tracked")],
+        "unexpected": [key for key in given if key not in expected],
+    }
+    if listed := [f"{kind}: {some(keys, 2)}" for kind, keys in differences.items() if keys]:
+        raise CambiumError(f"The weights do not match {name}; {'; '.join(listed)}.")
+
+
+def _is_plain_vit(model: Any) -> bool:
+    return type(model) is VisionTransformer and all(
+        type(block) is Block
+        and type(block.attn) is Attention
+        and getattr(block.attn, "gate", None) is None
+        for block in model.blocks
+    )
+
+
+def _channels_last(model: Any) -> Any:
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+    return model

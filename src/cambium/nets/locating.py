@@ -1,0 +1,139 @@
+"""From what a user calls a backbone to an architecture and a file of weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from cambium.data.view import View
+from cambium.errors import CambiumError, suggestion
+
+HUB_PREFIX = "hf-hub:"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Architecture(BaseModel):
+    """Enough to build the net without its weights."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    """timm's name, with the tag if there is one."""
+    arguments: dict[str, Any] = {}
+    view: View
+    """The preprocessing that the weights were trained with."""
+
+
+def locate(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
+    """`backbone` is a timm name, `hf-hub:owner/repository`, or a folder or file on disk."""
+    if weights is not None and not weights.is_file():
+        raise CambiumError(f"There is no weights file {weights}.")
+    if backbone.startswith(HUB_PREFIX):
+        repository = backbone.removeprefix(HUB_PREFIX)
+        architecture = _from_config(_download(repository, ["config.json"]))
+        return architecture, weights or _download(repository, list(WEIGHT_FILES))
+    if is_local(backbone):
+        return _on_disk(Path(backbone), weights)
+    architecture, config = _from_registry(backbone)
+    return architecture, weights or _published_weights(architecture.name, config)
+
+
+def is_local(backbone: str) -> bool:
+    """A bare name is timm's, even if a folder of that name lies in the working directory."""
+    if backbone.startswith(HUB_PREFIX):
+        return False
+    path = Path(backbone)
+    return path.name != backbone or path.is_file() or (path / "config.json").is_file()
+
+
+def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
+    if not path.exists():
+        raise CambiumError(
+            f"There is no backbone at {path}. For a hub repository, write {HUB_PREFIX}{path}."
+        )
+    folder = path if path.is_dir() else path.parent
+    files = [path, *(folder / name for name in WEIGHT_FILES)]
+    weights = weights or next((file for file in files if file.is_file()), None)
+    if weights is None:
+        raise CambiumError(f"{path} holds neither {' nor '.join(WEIGHT_FILES)}.")
+    import timm
+
+    if path.is_file() and timm.is_model(path.stem):
+        return _from_registry(path.stem)[0], weights
+    if (folder / "config.json").is_file():
+        return _from_config(folder / "config.json"), weights
+    raise CambiumError(
+        f"The architecture of {path} is unknown: no config.json from timm lies beside it. "
+        f"Give timm's name as the backbone and the file as its weights "
+        f"(--backbone NAME --weights {weights})."
+    )
+
+
+def _from_registry(name: str) -> tuple[Architecture, dict[str, Any]]:
+    import timm
+
+    known = timm.list_pretrained()
+    base, _, tag = name.partition(".")
+    if not timm.is_model(base) or (tag and name not in known):
+        raise CambiumError(f"timm has no backbone {name!r}.{suggestion(name, known)}")
+    found = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    exact = f"{base}.{found.tag}" if found.tag else base
+    return Architecture(name=exact, view=_view(found.to_dict())), found.to_dict()
+
+
+def _from_config(path: Path) -> Architecture:
+    try:
+        config = json.loads(path.read_bytes())
+        registered, defaults = _from_registry(config["architecture"])
+        return Architecture(
+            name=registered.name.partition(".")[0],
+            arguments=config.get("model_args", {})
+            | {key: config[key] for key in ("global_pool",) if key in config},
+            view=_view(defaults | config.get("pretrained_cfg", {})),
+        )
+    except (ValueError, KeyError, TypeError, AttributeError, ValidationError) as error:
+        raise CambiumError(f"{path} is not a timm model's config.json: {error!r}") from error
+
+
+def _view(config: dict[str, Any]) -> View:
+    size = config["input_size"][-1]
+    channels = 3 // len(config["mean"])
+    return View(
+        size=size,
+        resize=max(size, int(size / (config.get("crop_pct") or 0.875))),
+        squash=config.get("crop_mode") == "squash",
+        interpolation=config["interpolation"],
+        mean=tuple(config["mean"]) * channels,
+        std=tuple(config["std"]) * channels,
+        reduce_jpegs=True,
+    )
+
+
+def _published_weights(name: str, config: dict[str, Any]) -> Path:
+    if repository := config.get("hf_hub_id"):
+        filename = config.get("hf_hub_filename")
+        return _download(repository, [filename] if filename else list(WEIGHT_FILES))
+    where = f"Download {config['url']} and give" if config.get("url") else "Give"
+    raise CambiumError(f"The hub has no weights for {name}. {where} a file with --weights.")
+
+
+def _download(repository: str, filenames: list[str]) -> Path:
+    """The first of the files that exists. One already downloaded is used without the network."""
+    import huggingface_hub as hub
+
+    try:
+        for filename in filenames:
+            if isinstance(cached := hub.try_to_load_from_cache(repository, filename), str):
+                return Path(cached)
+        for filename in filenames[:-1]:
+            try:
+                return Path(hub.hf_hub_download(repository, filename))
+            except hub.errors.RemoteEntryNotFoundError:
+                continue
+        return Path(hub.hf_hub_download(repository, filenames[-1]))
+    except Exception as error:  # the hub's client passes on its HTTP library's errors
+        raise CambiumError(
+            f"Could not get {repository} from the Hugging Face hub ({type(error).__name__}). "
+            "Without a network, download it elsewhere and give the file with --weights."
+        ) from error

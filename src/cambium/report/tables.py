@@ -1,0 +1,66 @@
+"""Results for the terminal."""
+
+import statistics
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from cambium.experiments.results import Result
+from cambium.metrics import Percent
+
+
+def stage_table(result: Result) -> Table:
+    headings = ["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *result.other_heads, "Seconds"]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        table.add_column(Text(heading), justify="right")
+    for number, stage in enumerate(result.stages, 1):
+        others = map(stage.other_heads.get, result.other_heads)
+        accuracies = map(_percent, (stage.top1, stage.top5, stage.old, stage.new, *others))
+        seconds = f"{stage.learn_seconds + stage.test_seconds:.1f}"
+        table.add_row(str(number), str(stage.seen), *accuracies, seconds)
+    return table
+
+
+def title(result: Result) -> str:
+    settings = result.settings
+    return (
+        f"{settings['method']} on {settings['data']['name']}, seed {settings['seed']} "
+        f"({settings['backbone']['architecture']['name']}, {settings['precision']})"
+    )
+
+
+def summary(result: Result) -> str:
+    lines = {
+        "Average accuracy": _percent(result.average_accuracy),
+        "Final accuracy": _percent(result.final_accuracy),
+        "Per-class mean": _percent(result.per_class_mean),
+        "Forgetting": _percent(result.forgetting),
+        "Backward transfer": _percent(result.backward_transfer),
+        "Inter-task confusion": _percent(result.inter_task_confusion),
+    }
+    for head, other in result.other_heads.items():
+        lines[head] = (
+            f"{_percent(other.average_accuracy)} average, {_percent(other.final_accuracy)} final"
+        )
+    if skipped := result.settings["data"]["skipped"]:
+        lines["Skipped images"] = str(len(skipped))
+    lines["Time"] = f"{result.seconds:.1f} s"
+    if result.peak_memory_mb:
+        lines["Peak memory"] = f"{result.peak_memory_mb / 1000:.2f} GB"
+    return "\n".join(f"{name:<22}{value}" for name, value in lines.items())
+
+
+def over_seeds(results: Sequence[Result]) -> str:
+    """Mean and sample standard deviation."""
+    parts = []
+    for name in ("average", "final"):
+        values = [getattr(result, f"{name}_accuracy") for result in results]
+        parts.append(f"{name} {statistics.mean(values):.2f} +/- {statistics.stdev(values):.2f}")
+    return f"Over {len(results)} seeds: {', '.join(parts)}"
+
+
+def _percent(value: Percent) -> str:
+    return "-" if value is None else f"{value:.2f}"

@@ -1,0 +1,204 @@
+"""The contract that every method is checked against, on real handwritten digits."""
+
+import tempfile
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cambium.data.images import ImageSet
+from cambium.data.named.digits import Digits
+from cambium.data.sources import Source
+from cambium.errors import UnsuitableError
+from cambium.methods import registry
+from cambium.methods.base import Method
+from cambium.model import Model, load
+
+BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+STAGES = ((0, 1, 2), (3, 4), (6, 7))
+TRAIN_PER_CLASS, TEST_PER_CLASS = 12, 8
+
+LEAST_FIRST_STAGE = 0.7  # accuracy on three classes
+LEAST_LAST_STAGE = 0.7  # between the last two classes
+LEAST_KEPT = 0.3  # on the five old classes among all seven; a method that forgets ends near 0
+FP32_TOLERANCE = 1e-3  # of the largest score
+BF16_TOLERANCE = 0.1  # mean difference, of the scores' spread
+
+
+def check_method(
+    method: str | type[Method],
+    settings: Mapping[str, Any] | None = None,
+    backbone: str = BACKBONE,
+    image_size: int = 64,
+    **options: Any,
+) -> None:
+    """Raises `AssertionError`, naming the first part of the contract that the method breaks.
+
+    `settings` should make the method learn 12 images a class in a few steps.
+    """
+    defined = {"backbone": backbone, "image_size": image_size, "settings": dict(settings or {})}
+    _Contract(registry.resolve(method), defined | options).check()
+
+
+class _Contract:
+    def __init__(self, method: type[Method], options: dict[str, Any]) -> None:
+        self.method = method
+        self.runtime: dict[str, Any] = {
+            "precision": "fp32",
+            "cache": False,
+            "progress": False,
+            "workers": 1,
+        }
+        self.options = self.runtime | options
+        self.test = _digits(range(8), slice(-TEST_PER_CLASS, None))
+        self.test = self.test.of_classes([label for stage in STAGES for label in stage])
+
+    def check(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            model = self.learns(folder)
+            self.predicts_each_image_alone(model)
+            self.continues_after_loading(model, folder)
+            self.agrees_across_precisions(model, folder)
+        self.repeats(model)
+        self.copes_with_odd_stages()
+        if "order-independence" in self.method.offers:
+            self.ignores_order(model)
+
+    def learns(self, folder: str) -> Model:
+        """Predicts after every stage, and saves after the second."""
+        model = self._new()
+        for index, stage in enumerate(STAGES):
+            _learn_and_discard(model, _digits(stage))
+            before = _state(model)
+            accuracy = self._accuracy(model, stage, among=stage)
+            _require(_same(before, _state(model), 0), "predicting changes its state")
+            if index == 0:
+                _require(
+                    accuracy >= LEAST_FIRST_STAGE, f"it learns its first stage to {accuracy:.0%}"
+                )
+            if index == 1:
+                model.save(folder)
+        _require(accuracy >= LEAST_LAST_STAGE, f"it learns its last stage to {accuracy:.0%}")
+        kept = self._accuracy(model, STAGES[0] + STAGES[1], among=sum(STAGES, ()))
+        _require(self.method.forgets or kept >= LEAST_KEPT, f"it keeps {kept:.0%} of old classes")
+        return model
+
+    def predicts_each_image_alone(self, model: Model) -> None:
+        together = model.scores(self.test, remember=False)
+        shuffled = np.random.default_rng(0).permutation(len(self.test))
+        for rows in (shuffled, shuffled[:1], shuffled[1:4]):
+            apart = model.scores(self.test.subset(rows), remember=False)
+            expected = {name: scores[rows] for name, scores in together.items()}
+            _require(_same(expected, apart), "an image's scores depend on its batch")
+
+    def continues_after_loading(self, model: Model, folder: str) -> None:
+        loaded = load(folder, method=self.method, **self.runtime)
+        loaded.learn(_digits(STAGES[2]))
+        same = _same(model.scores(self.test), loaded.scores(self.test))
+        _require(same, "saving, loading and continuing differs from an uninterrupted run")
+
+    def agrees_across_precisions(self, model: Model, folder: str) -> None:
+        model.save(folder)
+        full = model.scores(self.test)
+        loaded = load(folder, method=self.method, **self.runtime)
+        _require(_same(full, loaded.scores(self.test)), "a loaded model predicts differently")
+        half = load(folder, method=self.method, **self.runtime | {"precision": "bf16"})
+        for name, scores in half.scores(self.test).items():
+            error = (scores - full[name]).abs().mean() / full[name].std()
+            _require(
+                bool(error < BF16_TOLERANCE), f"bf16 moves {name!r} by {error:.0%} of its spread"
+            )
+
+    def repeats(self, model: Model) -> None:
+        """This run has other workers and never predicts, so it cannot have seen a test image."""
+        again = self._new(workers=3)
+        for stage in STAGES:
+            again.learn(_digits(stage))
+        _require(
+            _same(model.scores(self.test), again.scores(self.test)),
+            "its result depends on the workers, on unseeded randomness or on the test images",
+        )
+
+    def copes_with_odd_stages(self) -> None:
+        few, one = slice(0, 3), slice(0, 1)
+        stages = [
+            _digits([0], few),
+            _digits([1], one) + _digits([2, 3], few),
+            _digits([0, 2], slice(3, 5)),  # no new class
+            _digits([4], one) + _digits([1], slice(1, 2)),
+        ]
+        model = self._new(plan=(len(stages), 5))
+        for images in stages:
+            before = _state(model)
+            try:
+                model.learn_stage(images)
+            except UnsuitableError:
+                _require(_same(before, _state(model), 0), "it declines a stage after changing")
+                continue
+            for scores in model.scores(self.test.subset(slice(0, 2))).values():
+                _require(scores.shape == (2, len(model.classes)), "its scores miss a class")
+                _require(bool(scores.isfinite().all()), "a tiny stage leaves scores not finite")
+
+    def ignores_order(self, model: Model) -> None:
+        backwards = self._new()
+        for stage in reversed(STAGES):
+            backwards.learn(_digits(stage))
+        columns = [backwards.classes.index(name) for name in model.classes]
+        scores = {name: s[:, columns] for name, s in backwards.scores(self.test).items()}
+        _require(_same(model.scores(self.test), scores), "its result depends on the class order")
+
+    def _new(self, **changes: Any) -> Model:
+        planned: dict[str, Any] = {"plan": (len(STAGES), sum(map(len, STAGES)))}
+        return Model(self.method, **planned | self.options | changes)
+
+    def _accuracy(self, model: Model, digits: tuple[int, ...], among: tuple[int, ...]) -> float:
+        images = self.test.of_classes(digits)
+        scores = next(iter(model.scores(images).values()))
+        columns = [model.classes.index(str(digit)) for digit in among]
+        return float((np.array(among)[scores[:, columns].argmax(1)] == images.labels).mean())
+
+
+@cache
+def _all_digits() -> ImageSet:
+    return Digits().load().train
+
+
+def _digits(labels: Any, rows: slice = slice(TRAIN_PER_CLASS)) -> ImageSet:
+    images = _all_digits()
+    return images.subset(np.concatenate([np.flatnonzero(images.labels == c)[rows] for c in labels]))
+
+
+def _learn_and_discard(model: Model, images: ImageSet) -> None:
+    """After its stage an image is gone, unless the method has stored it."""
+    files = dict(enumerate(source.read() for source in images.sources))
+
+    def fetch(row: int) -> bytes:
+        _require(row in files, "it reads an earlier stage's image that it did not store")
+        return files[row]
+
+    sources = [Source(f"digit {row}", partial(fetch, row)) for row in files]
+    model.learn(ImageSet(sources, images.labels, images.classes))
+    files.clear()
+
+
+def _state(model: Model) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in model.method.state_dict().items()}
+
+
+def _same(
+    expected: Mapping[str, Tensor], found: Mapping[str, Tensor], tolerance: float = FP32_TOLERANCE
+) -> bool:
+    def close(a: Tensor, b: Tensor) -> bool:
+        if torch.equal(a, b) or not tolerance or a.shape != b.shape:
+            return torch.equal(a, b)
+        return bool((a - b).abs().max() <= tolerance * a.abs().max())
+
+    return set(expected) == set(found) and all(close(expected[k], found[k]) for k in expected)
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise AssertionError(f"The method breaks the contract: {fault}.")

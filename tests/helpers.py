@@ -1,0 +1,54 @@
+import io
+from functools import cache
+
+import numpy as np
+from PIL import Image
+
+from cambium import Model
+from cambium.data.named.digits import Digits
+
+TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}
+
+
+def small_model(method="lda", **options):
+    return Model(method, **SMALL | options)
+
+
+@cache
+def _all_digits():
+    return Digits().load().train
+
+
+def digits(labels, rows=slice(10)):
+    images = _all_digits()
+    return images.subset(np.concatenate([np.flatnonzero(images.labels == c)[rows] for c in labels]))
+
+
+def write_folders(root, images):
+    for row, (source, label) in enumerate(zip(images.sources, images.labels, strict=True)):
+        folder = root / images.classes[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        source.open().save(folder / f"{row:03d}.png")
+    return root
+
+
+def noise(seed=0, shape=(12, 16, 3)):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+def encoded(image, format="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def write_images(root, *names):
+    for seed, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(encoded(Image.fromarray(noise(seed))))
+    return root
+
+
+def label_names(images):
+    return [images.classes[label] for label in images.labels]

@@ -1,0 +1,53 @@
+import pytest
+from helpers import small_model
+from toy_methods import GrowingAdapters
+
+from cambium import CambiumError, register
+from cambium.methods import registry
+from cambium.methods.simplecil import SimpleCIL
+
+
+@pytest.fixture(autouse=True)
+def _restore_registry(monkeypatch):
+    registry.available()
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+
+
+def test_a_registered_name_resolves_and_cannot_be_taken_twice():
+    mine = register("my-method")(type("Mine", (SimpleCIL,), {}))
+    assert registry.resolve("My_Method") is mine
+    with pytest.raises(CambiumError, match="belongs to"):
+        register("lda")(type("LDA", (SimpleCIL,), {}))
+
+
+def test_an_installed_package_adds_a_method(tmp_path, monkeypatch):
+    (info := tmp_path / "plugin-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[cambium.methods]\nplugged = my_plugin:Plugged\n")
+    source = "from cambium.methods.lda import LDA\nclass Plugged(LDA): pass\n"
+    (tmp_path / "my_plugin.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert registry.available()["plugged"].__name__ == "Plugged"
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "cause"),
+    [
+        ("simplecl", {}, "Did you mean 'simplecil'"),
+        ("gone.py:Mine", {}, "no file gone.py"),
+        (dict, {}, "not a subclass"),
+        ("lda", {"settings": {"shrinkge": 1}}, "Did you mean 'shrinkage'"),
+        ("lda", {"settings": {"shrinkage": 2}}, "shrinkage = 2"),
+        ("lda", {"sead": 2}, "Did you mean 'seed'"),
+        ("lda", {"preprocess": "other"}, "backbone, pilot"),
+        (GrowingAdapters, {"backbone": "resnet18.a1_in1k"}, "needs a plain ViT"),
+    ],
+)
+def test_unsuitable_requests_name_the_cause(method, options, cause):
+    with pytest.raises(CambiumError, match=cause):
+        small_model(method, **options)
+
+
+def test_every_hyperparameter_is_documented():
+    for name, method in registry.available().items():
+        assert all(map(method.Settings.describe, method.Settings.model_fields)), name

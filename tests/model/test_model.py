@@ -1,0 +1,118 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import digits, small_model, write_folders
+from PIL import Image
+from torch.testing import assert_close
+
+import cambium
+from cambium import CambiumError
+from cambium.methods.lda import LDA
+
+TEST = digits(range(4), slice(20, 25))
+
+
+def edit_record(folder, **changes):
+    path = folder / "versions/000001.json"
+    manifest = json.loads(path.read_text())
+    manifest["record"] |= changes
+    path.write_text(json.dumps(manifest))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = small_model()
+    model.learn(digits([0, 1]))
+    model.save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def test_new_classes_are_learnt_after_the_old_photos_are_gone(tmp_path):
+    model = small_model()
+    model.learn(write_folders(tmp_path / "old", digits([2, 3])))
+    model.save(tmp_path / "model")
+    shutil.rmtree(tmp_path / "old")
+    model = cambium.load(tmp_path / "model")
+    update = model.learn(write_folders(tmp_path / "new", digits([0, 1])))
+    assert (update, model.classes) == ((["0", "1"], 20, []), ["2", "3", "0", "1"])
+    predicted = model.predict(write_folders(tmp_path / "test", TEST))
+    assert np.mean([int(p.label) for p in predicted] == TEST.labels) >= 0.8
+    assert all(0.25 <= p.confidence <= 1 for p in predicted)
+
+
+def test_all_kinds_of_input_get_the_same_prediction(saved, digit_folders):
+    model, path = cambium.load(saved), digit_folders / "test/1/005.png"
+    with Image.open(path) as image:
+        forms = [path, str(path), image, np.array(image), path.read_bytes()]
+        alone = [model.predict(form) for form in forms]
+    assert alone == [alone[0]] * 5
+    assert [p.label for p in model.predict(forms)] == ["1"] * 5
+    assert model.predict([]) == []
+
+
+def test_only_the_training_split_is_learnt(digit_folders):
+    assert small_model().learn(digit_folders).images == 60
+
+
+def test_a_known_name_in_another_spelling_adds_to_its_class():
+    model, pixels = small_model(), [source.open() for source in digits([0]).sources]
+    model.learn(pixels[:4], ["Red wine", "Red wine", "A", "a"])
+    assert model.learn(pixels[4:5], ["red  WINE"]).new_classes == []
+    assert model.classes == ["A", "Red wine", "a"]
+    assert model.method.statistics.counts.tolist() == [1, 3, 1]
+
+
+def test_a_failed_update_leaves_the_model_as_it_was():
+    class Diverges(LDA):
+        def learn(self, stage):
+            super().learn(stage)
+            if stage.index:
+                self.head.bias.data[0] = torch.inf
+
+    model = small_model(Diverges)
+    model.learn(digits([0, 1]))
+    before = model.scores(TEST)
+    with pytest.raises(CambiumError, match="not finite"):
+        model.learn(digits([2]))
+    assert model.classes == ["0", "1"]
+    assert_close(model.scores(TEST), before, atol=0, rtol=0)
+
+
+def test_local_weights_are_copied_in_and_hub_weights_are_not(saved, weights_file, tmp_path):
+    model = small_model(weights=weights_file)
+    model.learn(digits([0, 1]))
+    model.save(tmp_path / "own")
+    weights_file.unlink()
+    loaded = cambium.load(tmp_path / "own", cache=False)
+    assert_close(loaded.scores(TEST), model.scores(TEST), atol=1e-2, rtol=1e-3)
+    assert sum(path.stat().st_size for path in saved.rglob("*")) < 1e6
+
+
+def test_other_weights_are_refused(saved, tiny_weights, tmp_path):
+    torch.save(tiny_weights | {"norm.bias": torch.zeros(192)}, tmp_path / "other.pth")
+    with pytest.raises(CambiumError, match="not those that the model was learnt on"):
+        cambium.load(saved, weights=tmp_path / "other.pth")
+
+
+def test_loading_never_imports_a_file_that_the_model_names(saved, tmp_path):
+    (tmp_path / "mine.py").write_text("raise SystemExit('imported')")
+    edit_record(saved, method=f"{tmp_path / 'mine.py'}:Mine")
+    with pytest.raises(CambiumError, match="not installed"):
+        cambium.load(saved)
+
+
+@pytest.mark.parametrize(
+    "change", [{"classes": ["0"]}, {"view": 3}, {"classes": list("012"), "totals": [3]}]
+)
+def test_a_record_that_does_not_fit_is_refused(saved, change):
+    edit_record(saved, **change)
+    with pytest.raises(CambiumError, match=r"damaged|does not fit"):
+        cambium.load(saved)
+
+
+def test_a_model_without_classes_says_so():
+    with pytest.raises(CambiumError, match="not learnt any class"):
+        small_model().predict(np.zeros((8, 8)))

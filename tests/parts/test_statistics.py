@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.covariance import oas
+
+from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(0, 10**6), st.integers(1, 6))
+def test_sums_in_any_order_equal_the_direct_calculation(seed, parts):
+    rng = np.random.default_rng(seed)
+    labels = np.r_[0:4, rng.integers(4, size=40)]
+    x = (100 + rng.normal(size=(44, 6))).astype(np.float32)
+    statistics = ClassStatistics(6, pooled=True)
+    statistics.grow(4)
+    for rows in np.array_split(rng.permutation(44), parts):
+        statistics.add(torch.tensor(x[rows]), labels[rows])
+    means = np.stack([x[labels == c].mean(0, dtype=np.float64) for c in range(4)])
+    residuals = x - means[labels]
+    np.testing.assert_allclose(statistics.means, means, rtol=1e-13)
+    np.testing.assert_allclose(statistics.covariance, residuals.T @ residuals / 40, atol=1e-9)
+
+
+@pytest.mark.parametrize("samples", [3, 30, 3000])
+def test_shrinkage_equals_scikit_learns(samples):
+    x = np.random.default_rng(0).normal(size=(samples, 10)) * np.arange(1, 11)
+    covariance = torch.tensor(x.T @ x / samples)
+    expected, shrinkage = oas(x, assume_centered=True)
+    assert oas_shrinkage(covariance, samples) == pytest.approx(shrinkage)
+    np.testing.assert_allclose(shrunk(covariance, shrinkage), expected)
+
+
+def test_copies_of_one_feature_have_no_covariance():
+    statistics = ClassStatistics(5, pooled=True)
+    statistics.grow(2)
+    statistics.add(torch.randn(2, 5).repeat(3, 1), np.array([0, 1] * 3))
+    assert not statistics.covariance.any()
