@@ -6,6 +6,7 @@ from PIL import Image
 
 from cambium import Model
 from cambium.data.named.digits import Digits
+from cambium.methods import registry
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}
@@ -13,6 +14,16 @@ SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress"
 
 def small_model(method="lda", **options):
     return Model(method, **SMALL | options)
+
+
+def quick_settings(method):
+    """Enough to learn a few digits in a dozen steps."""
+    declared = registry.by_name(method).Settings.model_fields
+    rates = {"l2p": 5e-3, "dualprompt": 5e-3, "coda-prompt": 2e-3, "memo": 2e-3}
+    wanted = {"optimizer": "adam", "schedule": "cosine", "lr": rates.get(method, 1e-4)}
+    wanted |= {"epochs": 8 if method in rates else 5, "batch_size": 12}
+    wanted |= {"first_epochs": 5, "first_lr": 1e-4, "memory_per_class": 6, "components": 6}
+    return {key: value for key, value in wanted.items() if key in declared}
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cambium.errors import CambiumError
 
 if TYPE_CHECKING:
+    from cambium.data.named import register_dataset
     from cambium.data.view import View
     from cambium.experiments.runner import run, run_seeds
     from cambium.methods.base import Method, StreamMethod
@@ -22,6 +23,7 @@ __all__ = [
     "View",
     "load",
     "register",
+    "register_dataset",
     "run",
     "run_seeds",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "View": "data.view",
     "load": "model",
     "register": "methods.registry",
+    "register_dataset": "data.named",
     "run": "experiments.runner",
     "run_seeds": "experiments.runner",
 }

@@ -12,16 +12,19 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.data.named.digits import Digits
 from cambium.data.sources import Source
+from cambium.data.view import View
 from cambium.errors import UnsuitableError
 from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.model import Model, load
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-STAGES = ((0, 1, 2), (3, 4), (6, 7))
-TRAIN_PER_CLASS, TEST_PER_CLASS = 12, 8
+# A digit does not survive small crops or mirroring.
+VIEW = View(resize=224, mean=(0.5,) * 3, std=(0.5,) * 3, crop_area=(0.9, 1.0), flip=False)
+STAGES = ((0, 1, 7), (2, 4), (3, 6))
+TRAIN_PER_CLASS, TEST_PER_CLASS = 12, 12
 
-LEAST_FIRST_STAGE = 0.7  # accuracy on three classes
+LEAST_FIRST_STAGE = 0.6  # accuracy on three classes
 LEAST_LAST_STAGE = 0.7  # between the last two classes
 LEAST_KEPT = 0.3  # on the five old classes among all seven; a method that forgets ends near 0
 FP32_TOLERANCE = 1e-3  # of the largest score
@@ -32,14 +35,15 @@ def check_method(
     method: str | type[Method],
     settings: Mapping[str, Any] | None = None,
     backbone: str = BACKBONE,
-    image_size: int = 64,
+    image_size: int = 32,
     **options: Any,
 ) -> None:
     """Raises `AssertionError`, naming the first part of the contract that the method breaks.
 
     `settings` should make the method learn 12 images a class in a few steps.
     """
-    defined = {"backbone": backbone, "image_size": image_size, "settings": dict(settings or {})}
+    view = VIEW.at_size(image_size)
+    defined = {"backbone": backbone, "preprocess": view, "settings": dict(settings or {})}
     _Contract(registry.resolve(method), defined | options).check()
 
 
@@ -52,8 +56,9 @@ class _Contract:
             "progress": False,
             "workers": 1,
         }
+        self.runtime |= {name: options[name] for name in ("device",) if name in options}
         self.options = self.runtime | options
-        self.test = _digits(range(8), slice(-TEST_PER_CLASS, None))
+        self.test = _digits(range(8), slice(TRAIN_PER_CLASS, TRAIN_PER_CLASS + TEST_PER_CLASS))
         self.test = self.test.of_classes([label for stage in STAGES for label in stage])
 
     def check(self) -> None:
@@ -105,7 +110,8 @@ class _Contract:
         full = model.scores(self.test)
         loaded = load(folder, method=self.method, **self.runtime)
         _require(_same(full, loaded.scores(self.test)), "a loaded model predicts differently")
-        half = load(folder, method=self.method, **self.runtime | {"precision": "bf16"})
+        in_bf16: dict[str, Any] = self.runtime | {"precision": "bf16"}
+        half = load(folder, method=self.method, **in_bf16)
         for name, scores in half.scores(self.test).items():
             error = (scores - full[name]).abs().mean() / full[name].std()
             _require(

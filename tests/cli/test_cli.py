@@ -31,7 +31,7 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--init-cls" in done.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "pydantic", "matplotlib"}
+    assert not imported & {"torch", "numpy", "matplotlib"}
 
 
 def test_a_run_prints_its_table_and_saves_its_files(cambium, digit_folders, tmp_path):

@@ -31,13 +31,12 @@ def make_cifar(tmp_path, meta=None):
     folder = tmp_path / "server" / "cifar-100-python"
     folder.mkdir(parents=True)
     for name, content in contents.items():
-        (folder / name).write_bytes(pickle.dumps(content, protocol=3))
+        (folder / name).write_bytes(pickle.dumps(content, protocol=2))
     archive = folder.with_suffix(".tar.gz")
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(folder, folder.name)
-    files = {name: md5_of(folder / name) for name in contents}
     return dataclasses.replace(
-        cifar.CIFAR100, url=archive.as_uri(), md5=md5_of(archive), files=files
+        cifar.CIFAR100, url=archive.as_uri(), md5=md5_of(archive), counts=(2, 3, 2)
     )
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from helpers import digits, small_model
+from helpers import digits, quick_settings, small_model
 from toy_methods import GrowingAdapters, ReplayStream
 
+from cambium.methods import registry
 from cambium.testing import check_method
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -18,6 +19,6 @@ def test_half_precision_features_agree_with_the_cpu():
     assert torch.cosine_similarity(cpu, gpu).min() > 0.999
 
 
-@pytest.mark.parametrize("method", ["lda", GrowingAdapters, ReplayStream])
+@pytest.mark.parametrize("method", [*registry.available(), GrowingAdapters, ReplayStream])
 def test_the_contract_holds_on_the_gpu(method):
-    check_method(method, device="cuda")
+    check_method(method, quick_settings(method) if isinstance(method, str) else {}, device="cuda")

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import SMALL, digits, small_model
+from helpers import SMALL, digits, quick_settings, small_model
 from torch.testing import assert_close
 from toy_methods import GrowingAdapters, ReplayStream
 
@@ -10,8 +10,13 @@ from cambium.methods.simplecil import SimpleCIL
 from cambium.testing import check_method
 
 
-@pytest.mark.parametrize("method", [*registry.available(), GrowingAdapters, ReplayStream])
+@pytest.mark.parametrize("method", registry.available())
 def test_every_method_keeps_the_contract(method):
+    check_method(method, quick_settings(method))
+
+
+@pytest.mark.parametrize("method", [GrowingAdapters, ReplayStream])
+def test_the_engine_carries_growing_and_streaming_methods(method):
     check_method(method)
 
 

@@ -11,6 +11,7 @@ from typer import BadParameter, Option
 from cambium import defaults
 
 RUNS_FOLDER = Path("runs")
+NOT_OPTIONS = ("config", "dry_run", "output")
 
 
 class Format(StrEnum):
@@ -23,7 +24,9 @@ def _text(metavar: str, description: str, *names: str) -> Any:
 
 
 def run(
-    config: Annotated[Path | None, _text("FILE", "A recipe; flags override it.")] = None,
+    config: Annotated[
+        Path | None, _text("FILE", "A recipe or a PILOT config; flags override it.")
+    ] = None,
     method: Annotated[
         str | None, _text("NAME", f"A method, or file.py:Class.  [default: {defaults.METHOD}]")
     ] = None,
@@ -69,23 +72,33 @@ def run(
     overwrite: Annotated[
         bool | None, Option("--overwrite", help="Replace another run's results in --out.")
     ] = None,
+    plugins: Annotated[
+        list[Path] | None, _text("FILE", "Python that registers your own parts.", "--plugin")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the resolved settings, and load nothing.")
+    ] = False,
     output: Annotated[Format, Option("--format", help="What to print.")] = Format.TABLE,
 ) -> None:
     """Run a class-incremental benchmark."""
     given = {name: value for name, value in locals().items() if value is not None}
-    overrides = _overrides({k: v for k, v in given.items() if k not in ("config", "output")})
+    overrides = _overrides({k: v for k, v in given.items() if k not in NOT_OPTIONS})
     if config is None and data is None:
         raise BadParameter("give --data or --config; try --data digits.")
 
     from rich.console import Console
 
-    from cambium.experiments.options import one_per_seed
+    from cambium.experiments.configs import one_per_seed
     from cambium.experiments.run_folder import PLOT
     from cambium.experiments.runner import execute
     from cambium.report import plots, tables
 
-    results = []
-    for result in execute(one_per_seed(config, overrides), RUNS_FOLDER):
+    runs, results = one_per_seed(config, overrides), []
+    if dry_run:
+        resolved = runs[0].resolved() | {"seed": [options.seed for options in runs]}
+        print(json.dumps(resolved, indent=2))
+        return
+    for result in execute(runs, RUNS_FOLDER):
         assert result.folder is not None
         results.append(result)
         plots.save_accuracy_plot(result, result.folder / PLOT)

@@ -44,7 +44,7 @@ def _read_name_or_path(data: str | os.PathLike[str], data_dir: Path | None) -> S
             f"or {named.PREFIX}{data} for the dataset."
         )
     if not os.fspath(data) or not path.exists():
-        hint = suggestion(str(data), named.DATASETS)
+        hint = suggestion(str(data).removeprefix(named.PREFIX), named.DATASETS)
         raise CambiumError(f"{os.fspath(data)!r} is no folder, table or named dataset.{hint}")
     try:
         return read_folders(path) if path.is_dir() else read_table(path)

@@ -100,4 +100,8 @@ def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
 
 # PILOT leaves pixels in 0..1, although its checkpoints were trained on -1..1.
 PILOT_VIEW = View(size=224, resize=256, interpolation="bicubic", crop_area=(0.05, 1.0))
-NAMED_VIEWS = {"pilot": PILOT_VIEW}
+NAMED_VIEWS = {
+    "pilot": PILOT_VIEW,
+    "pilot-coda": View(size=224, resize=256, interpolation="bilinear"),
+    "pilot-coda-cifar": View(size=224, resize=224, interpolation="bilinear"),
+}

@@ -1,18 +1,21 @@
 """What a method is given to work with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.data.view import View
 from cambium.engine import randomness
 from cambium.engine.encoding import Features
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
+from cambium.engine.inference import over_batches
 from cambium.engine.loading import Batch, ahead, decode_batch, to_batch
 from cambium.engine.screening import Screen
 from cambium.nets.backbone import Backbone
@@ -60,12 +63,23 @@ class Engine:
     ) -> Iterator[Batch]:
         """One batch for each array of rows, decoded ahead on threads."""
 
-        def decode(index: int) -> tuple[ImageSet, torch.Tensor]:
+        def decode(index: int) -> tuple[ImageSet, Tensor]:
             chosen = images.subset(rows[index])
             return chosen, decode_batch(chosen, self.rng("batch", *keys, index))
 
         for chosen, decoded in ahead(decode, range(len(rows)), self.workers):
             yield to_batch(chosen, decoded, self.device)
+
+    def score(
+        self, function: Callable[[Tensor, slice], dict[str, Tensor]], images: ImageSet
+    ) -> dict[str, Tensor]:
+        """`function(pixels, rows)` over all images without gradients, joined on the CPU."""
+        parts = []
+        with progress.bar("Predicting", len(images), self.progress) as advance:
+            for rows, part in over_batches(function, images, self.hardware, self.workers):
+                parts.append({name: values.cpu() for name, values in part.items()})
+                advance(rows.stop - rows.start)
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def shuffled(self, count: int, batch_size: int, *keys: int | str) -> list[np.ndarray]:
         """A random order of `count` rows, cut into batches; the last may be smaller."""

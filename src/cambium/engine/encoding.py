@@ -137,12 +137,15 @@ class Features:
 
     def _key(self, encoder: Pretrained, view: View) -> str:
         backbone = self.backbone.description
+        architecture = [backbone.architecture.name, backbone.architecture.arguments]
         return fingerprints.of_json(
             {
                 "decoder": decoding.VERSION,
                 "kernels": kernels.VERSION,
                 "view": view.identity(),
-                "architecture": [backbone.architecture.name, backbone.architecture.arguments],
+                "architecture": [*architecture, backbone.source]
+                if backbone.source
+                else architecture,
                 "weights": backbone.fingerprint,
                 "encoder": asdict(encoder),
                 "precision": [self.hardware.device.type, self.hardware.precision],

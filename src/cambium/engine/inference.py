@@ -9,6 +9,7 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.engine.hardware import Hardware
 from cambium.engine.loading import ahead, decode_batch, to_batch
+from cambium.errors import CambiumError
 from cambium.nets import kernels
 
 Result = TypeVar("Result")
@@ -33,7 +34,10 @@ def over_batches(
     def compute(rows: slice, decoded: Tensor) -> tuple[slice, Result]:
         with torch.no_grad(), kernels.computing_in(hardware.dtype):
             pixels = to_batch(images.subset(rows), decoded, hardware.device).pixels
-            return rows, function(pixels, rows)
+            try:
+                return rows, function(pixels, rows)
+            except torch.OutOfMemoryError:
+                raise CambiumError(f"{hardware.device} has too little free memory.") from None
 
     if len(batches) == 1:
         yield compute(*decode(batches[0]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -19,6 +19,8 @@ class Training(Settings):
     """Passes over a stage's images."""
     batch_size: PositiveInt = 32
     """Images per optimiser step."""
+    drop_last: bool = False
+    """Leave out each epoch's last, smaller batch, unless it is the only one."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     """The optimiser."""
     lr: PositiveFloat = 0.01
@@ -43,6 +45,26 @@ class Training(Settings):
             cosine = math.cos(math.pi * epoch / max(1, self.epochs))
             return self.min_lr + (self.lr - self.min_lr) * (1 + cosine) / 2
         return self.lr
+
+
+class StagedTraining(Training):
+    """Training whose first stage may differ from the later ones."""
+
+    first_epochs: NonNegativeInt | None = None
+    """`epochs` in the first stage, if different."""
+    first_lr: PositiveFloat | None = None
+    """`lr` in the first stage, if different."""
+    first_weight_decay: NonNegativeFloat | None = None
+    """`weight_decay` in the first stage, if different."""
+    first_milestones: tuple[NonNegativeInt, ...] | None = None
+    """`milestones` in the first stage, if different."""
+    first_lr_decay: PositiveFloat | None = None
+    """`lr_decay` in the first stage, if different."""
+
+    def at(self, stage: int) -> Self:
+        first = {name: getattr(self, f"first_{name}", None) for name in Training.model_fields}
+        changes = {name: value for name, value in first.items() if value is not None}
+        return self if stage else self.replace(**changes)
 
 
 class Optimiser(VariableState):

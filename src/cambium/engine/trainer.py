@@ -1,5 +1,7 @@
 """The one training loop."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,7 +52,7 @@ class Trainer:
     ) -> None:
         self.engine, self.module, self.settings, self.phase = engine, module, training, phase
         self.optimiser = Optimiser(training)
-        self.epoch = 0
+        self.epoch = self.position = 0  # of the batch in hand
         self._piece = engine.micro_batch
 
     @property
@@ -85,14 +87,17 @@ class Trainer:
         self, loss: Loss, images: ImageSet, prepare: Callable[[Batch], Batch] | None = None
     ) -> Iterator[Step]:
         """Yields after each update. `prepare` makes batch-wide choices, before any splitting."""
-        epochs, engine = self.settings.epochs, self.engine
-        with progress.bar(
-            self.phase.capitalize(), epochs * len(images), engine.progress
-        ) as advance:
-            for epoch in range(epochs):
-                self.epoch = epoch
-                rows = engine.shuffled(len(images), self.settings.batch_size, self.phase, epoch)
-                for batch in engine.batches(images, rows, self.phase, epoch):
+        settings, engine = self.settings, self.engine
+        count = len(images)
+        if settings.drop_last and count > settings.batch_size:
+            count -= count % settings.batch_size
+        total = settings.epochs * count
+        with progress.bar(self.phase.capitalize(), total, engine.progress) as advance:
+            for epoch in range(settings.epochs):
+                rows = engine.shuffled(len(images), settings.batch_size, self.phase, epoch)
+                rows = rows[: math.ceil(count / settings.batch_size)]
+                for position, batch in enumerate(engine.batches(images, rows, self.phase, epoch)):
+                    self.epoch, self.position = epoch, position
                     if prepare:
                         with torch.no_grad(), kernels.computing_in(engine.hardware.training_dtype):
                             batch = prepare(batch)
@@ -100,12 +105,12 @@ class Trainer:
                     self.apply(gradients)
                     advance(len(batch))
                     yield Step(epoch, batch, gradients)
+                    del gradients  # as large as the net: free them before the next are made
 
     def fit(
         self, loss: Loss, images: ImageSet, prepare: Callable[[Batch], Batch] | None = None
     ) -> None:
-        for _ in self.steps(loss, images, prepare):
-            pass
+        deque(self.steps(loss, images, prepare), maxlen=0)
 
     def _accumulate(self, loss: Loss, batch: Batch, piece: int) -> Gradients:
         trained = self.trained

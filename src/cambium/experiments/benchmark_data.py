@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cambium.data.images import ImageSet
+from cambium.data.named import PREFIX
 from cambium.data.reading import read
 from cambium.data.splits import Splits, stratified_split
 from cambium.engine.screening import Screen
@@ -48,7 +49,9 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         log.warning("Learnt but never tested: %s.", some([train.classes[c] for c in untested]))
     named = isinstance(options.data, str | os.PathLike)
     description = {
-        "name": os.fspath(options.data) if named else type(options.data).__name__,
+        "name": os.fspath(options.data).removeprefix(PREFIX)
+        if named
+        else type(options.data).__name__,
         "fingerprint": _fingerprint(train, test),
         "train_images": len(train),
         "test_images": len(test),

@@ -1,18 +1,15 @@
-"""Everything that defines a benchmark run, from a recipe, flags or keywords."""
+"""Everything that defines a benchmark run."""
 
-import os
-import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from cambium import defaults
-from cambium.errors import CambiumError
+from cambium import defaults, plugins
+from cambium.engine.hardware import Hardware
+from cambium.methods import registry
+from cambium.methods.base import Method
 from cambium.model.options import ModelOptions
-
-MAX_CONFIG_BYTES = 2**20
 
 
 class RunOptions(ModelOptions):
@@ -42,6 +39,8 @@ class RunOptions(ModelOptions):
     """Order the classes as PILOT does for the seed; otherwise keep the dataset's order."""
     class_order: tuple[str | int, ...] | None = Field(None, min_length=1)
     """The classes to learn, in order, by name or by index."""
+    plugins: tuple[Path, ...] = ()
+    """Python files to import first, which register methods, datasets or timm models."""
     out: Path | None = None
     """The folder for results, predictions and the model."""
     overwrite: bool = False
@@ -56,38 +55,25 @@ class RunOptions(ModelOptions):
     def for_model(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ModelOptions.model_fields}
 
+    def method_class(self) -> type[Method]:
+        """Imports the plugins, and checks the method's settings before any data is read."""
+        for path in self.plugins:
+            plugins.import_file(path)
+        method = registry.resolve(self.method)
+        method.Settings.parse(self.settings, method.name)
+        return method
 
-def one_per_seed(
-    config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
-) -> list[RunOptions]:
-    """`overrides` take precedence over the config. `seed` may be a list in either."""
-    values = read_config(Path(config)) if config else {}
-    if overrides.get("stage_sizes"):
-        values = {k: v for k, v in values.items() if k not in ("init_cls", "increment")}
-    elif overrides.get("init_cls") or overrides.get("increment"):
-        values.pop("stage_sizes", None)
-    inherited = values.get("settings")
-    values |= overrides
-    if isinstance(inherited, dict):
-        values["settings"] = inherited | dict(overrides.get("settings", {}))
-    if isinstance(values.get("backbone"), os.PathLike):
-        values["backbone"] = os.fspath(values["backbone"])
-    seed = values.get("seed", defaults.SEED)
-    seeds = list(seed) if isinstance(seed, list | tuple | range) else [seed]
-    runs = [RunOptions.parse(values | {"seed": each}, "A run") for each in seeds]
-    if not runs or len({run.seed for run in runs}) < len(runs):
-        raise CambiumError(f"Give one or more different seeds, not {seeds}.")
-    return runs
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise CambiumError(f"There is no config file {path}.")
-    if path.stat().st_size > MAX_CONFIG_BYTES:
-        raise CambiumError(f"{path} is larger than the limit for a config, 1 MiB.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise CambiumError(f"{path} is not UTF-8 text.") from None
-    except (ValueError, RecursionError) as error:
-        raise CambiumError(f"Cannot read {path}: {error}.") from None
+    def resolved(self) -> dict[str, Any]:
+        """Every option and hyperparameter as plain data, without touching data or weights."""
+        method = self.method_class()
+        view = self.view(method.preprocess)
+        if view and self.image_size:
+            view = view.at_size(self.image_size)
+        hardware = Hardware.choose(self.device, self.precision)
+        return self.model_dump(mode="json", fallback=repr) | {
+            "method": method.name,
+            "settings": method.Settings.parse(self.settings, method.name).model_dump(mode="json"),
+            "preprocess": view.model_dump(mode="json") if view else "backbone",
+            "device": str(hardware.device),
+            "precision": hardware.precision,
+        }

@@ -15,14 +15,17 @@ from torch import Tensor
 
 import cambium
 from cambium import metrics, progress
+from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
 from cambium.errors import CambiumError
 from cambium.experiments import benchmark_data, machine, scenario
 from cambium.experiments.benchmark_data import BenchmarkData
-from cambium.experiments.options import RunOptions, one_per_seed
+from cambium.experiments.configs import one_per_seed
+from cambium.experiments.options import RunOptions
 from cambium.experiments.results import Result, StageResult
 from cambium.experiments.run_folder import MODEL, RESULTS, RunFolder, identity
 from cambium.methods import registry
+from cambium.methods.base import Scores
 from cambium.model import Model
 from cambium.model.loading import reopen
 from cambium.store import fingerprints
@@ -48,8 +51,7 @@ def run_seeds(config: str | os.PathLike[str] | None = None, **options: Any) -> l
 def execute(runs: Sequence[RunOptions], default_parent: Path | None = None) -> Iterator[Result]:
     """Runs that differ only in their seed. Without `out`, they get a folder in `default_parent`."""
     started, first = time.perf_counter(), runs[0]
-    kind = registry.resolve(first.method)
-    kind.Settings.parse(first.settings, kind.name)
+    kind = first.method_class()
     listed = benchmark_data.list_images(first)
     data, out, seeds = None, first.out, [options.seed for options in runs]
     subfolders = [f"seed-{seed}" for seed in seeds] if len(runs) > 1 else [""]
@@ -150,7 +152,7 @@ class _Benchmark:
         start = time.perf_counter()
         model.learn_stage(train)
         learnt = time.perf_counter()
-        heads = model.scores(test) if len(test) else {"head": torch.empty(0, total)}
+        heads = _all_scores(model, test) if len(test) else {"head": torch.empty(0, total)}
         evaluations = {
             head: metrics.evaluate(scores.numpy(), test.labels, totals)
             for head, scores in heads.items()
@@ -168,6 +170,13 @@ class _Benchmark:
             test_seconds=time.perf_counter() - learnt,
         )
         return stage, evaluations[main], heads[main]
+
+
+def _all_scores(model: Model, test: ImageSet) -> Scores:
+    by_class = np.argsort(test.labels, kind="stable")
+    unlabelled = ImageSet.unlabelled(test.subset(by_class).sources).with_view(model.engine.view)
+    scores, pooled = model.scores(test), model.method.pooled_scores(unlabelled)
+    return scores | {name: values[np.argsort(by_class)] for name, values in pooled.items()}
 
 
 def _folder_name(settings: dict[str, Any], seeds: list[int]) -> str:

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from cambium import progress, settings
+from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder
@@ -75,9 +77,20 @@ class Method(nn.Module, ABC):
         """What `forward` is given the features of, by name."""
         return {"features": PRETRAINED}
 
+    def encode(self, images: ImageSet) -> Tensor:
+        """The features of all `encoders` side by side, on the CPU."""
+        return torch.cat([self.engine.features(images, e) for e in self.encoders().values()], 1)
+
     @abstractmethod
     def forward(self, inputs: Inputs) -> Scores:
         """(B, classes) by name. The first scores are the prediction; others are reported too."""
+
+    def pooled_scores(self, images: ImageSet) -> Scores:
+        """Scores for which test images, sorted by class, share evidence, as some papers' do.
+
+        Only a benchmark asks for them, and reports them as extras beside the honest figure.
+        """
+        return {}
 
 
 class StreamMethod(Method):

@@ -2,18 +2,16 @@
 
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import pkgutil
 import re
-import sys
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TypeVar
 
-from cambium import methods
+from cambium import methods, plugins
 from cambium.errors import CambiumError, suggestion
 from cambium.methods.base import Method
 
@@ -68,7 +66,7 @@ def by_name(name: str) -> type[Method]:
         if name not in _registered:
             known = sorted({*_registered, *installed.names})
             if kinds := [other for other in known if other.startswith(f"{name}-")]:
-                raise CambiumError(f"{name!r} names several methods: {', '.join(kinds)}.")
+                raise CambiumError(f"{name!r} is not enough: give {' or '.join(kinds)}.")
             hint = suggestion(name, known) or f" There are: {', '.join(known)}."
             raise CambiumError(f"There is no method {name!r}.{hint}")
     return _registered[name]
@@ -108,12 +106,7 @@ def _named(method: object) -> type[Method]:
 
 
 def _from_file(path: Path, class_name: str) -> type[Method]:
-    name = f"cambium_user_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise CambiumError(f"There is no file {path}.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = plugins.import_file(path)
     if not hasattr(module, class_name):
         raise CambiumError(f"{path} has no {class_name!r}.{suggestion(class_name, vars(module))}")
     return _named(getattr(module, class_name))

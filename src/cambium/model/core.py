@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 import cambium
-from cambium import defaults, progress
+from cambium import defaults
 from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_unlabelled
 from cambium.data.reading import read
 from cambium.data.stage import Layout, Plan, Stage
 from cambium.engine.core import Engine
-from cambium.engine.inference import over_batches
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.methods import registry
 from cambium.methods.base import Method, Scores
@@ -149,20 +148,14 @@ class Model:
 
         def score(pixels: Tensor | None, rows: slice) -> Scores:
             inputs = {name: values[rows].to(engine.device) for name, values in features.items()}
-            with torch.no_grad():
-                scores = self.method(inputs if pixels is None else inputs | {"pixels": pixels})
-            return {name: values.float().cpu() for name, values in scores.items()}
+            return self.method(inputs if pixels is None else inputs | {"pixels": pixels})
 
         if self.method.reads_pixels:
-            parts = []
-            with progress.bar("Predicting", len(images), engine.progress) as advance:
-                for rows, part in over_batches(score, images, engine.hardware, engine.workers):
-                    parts.append(part)
-                    advance(rows.stop - rows.start)
-        else:
+            return engine.score(score, images)
+        with torch.no_grad():
             starts = range(0, len(images), SCORE_ROWS)
             parts = [score(None, slice(start, start + SCORE_ROWS)) for start in starts]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
 
     def save(self, folder: str | os.PathLike[str], keep: int = versions.KEPT_VERSIONS) -> int:
         """Adds a version to the folder, whole or not at all, and returns its number."""

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from cambium.errors import CambiumError, UnsuitableError
-from cambium.nets.locating import Architecture, is_local, locate
+from cambium.nets.locating import Architecture, foreign_source, is_local, locate
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
 from cambium.store import fingerprints
@@ -37,6 +37,8 @@ class Description(BaseModel):
     """The name to download it by; None for weights from a local file."""
     fingerprint: str
     """Of the checkpoint's tensors."""
+    source: str | None
+    """A hash of the code of an architecture that is not timm's own."""
     size: int
     """The side of the input in pixels."""
     width: int
@@ -67,7 +69,13 @@ class Backbone:
         """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
         local = is_local(name) or weights is not None
         # A folder's config.json may change without its weights, so folders are not remembered.
-        request = [name, weights and str(weights.resolve()), size, version("timm")]
+        request = [
+            name,
+            weights and str(weights.resolve()),
+            size,
+            version("timm"),
+            foreign_source(name),
+        ]
         memo = cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         with contextlib.suppress(OSError, ValidationError):
             known = _Remembered.model_validate_json(memo.read_bytes())
@@ -105,6 +113,7 @@ class Backbone:
             architecture=architecture,
             hub_name=hub_name,
             fingerprint=fingerprints.of_tensors(weights),
+            source=foreign_source(architecture.name),
             size=size,
             width=width,
             depth=len(net.model.blocks) if isinstance(net, ViT) else None,

@@ -42,7 +42,7 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
         given = {k: v for k, v in _converted(given, model).items() if k not in classifier}
     _require_match(given, expected, architecture.name)
     model.load_state_dict(given)
-    if size != architecture.view.size and model.pretrained_cfg.get("fixed_input_size"):
+    if size != architecture.view.size and _has_fixed_size(model):
         if not hasattr(model, "set_input_size"):
             raise CambiumError(f"{architecture.name} takes only {architecture.view.size} pixels.")
         model.set_input_size(img_size=(size, size))
@@ -92,6 +92,11 @@ def _require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], 
     }
     if listed := [f"{kind}: {some(keys, 2)}" for kind, keys in differences.items() if keys]:
         raise CambiumError(f"The weights do not match {name}; {'; '.join(listed)}.")
+
+
+def _has_fixed_size(model: Any) -> bool:
+    declared = getattr(model, "pretrained_cfg", {}).get("fixed_input_size")
+    return bool(declared) or isinstance(model, VisionTransformer)
 
 
 def _is_plain_vit(model: Any) -> bool:

@@ -1,6 +1,9 @@
 """From what a user calls a backbone to an architecture and a file of weights."""
 
+import hashlib
+import inspect
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +48,20 @@ def is_local(backbone: str) -> bool:
         return False
     path = Path(backbone)
     return path.name != backbone or path.is_file() or (path / "config.json").is_file()
+
+
+def foreign_source(name: str) -> str | None:
+    """For an architecture that a user has registered with timm, a hash of the file defining it."""
+    timm, base = sys.modules.get("timm"), name.partition(".")[0]
+    if timm is None or not timm.is_model(base):
+        return None
+    create = timm.models.model_entrypoint(base)
+    if create.__module__.startswith("timm."):
+        return None
+    path = Path(inspect.getfile(create))
+    return hashlib.sha256(
+        path.read_bytes() if path.is_file() else create.__code__.co_code
+    ).hexdigest()
 
 
 def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:

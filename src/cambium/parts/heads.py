@@ -1,6 +1,7 @@
 """Classifier heads that grow with the classes."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +13,67 @@ def cosine(features: Tensor, rows: Tensor) -> Tensor:
     return F.normalize(features, dim=-1) @ F.normalize(rows, dim=-1).T
 
 
-class LinearHead(nn.Module):
-    """New weights are uniform in ±√(3 / width) and new biases zero."""
+def _uniform(weight: Tensor, bias: Tensor) -> None:
+    bound = math.sqrt(3 / weight.shape[1])
+    weight.uniform_(-bound, bound)
 
-    def __init__(self, width: int, classes: int = 0) -> None:
+
+def normal_weights(weight: Tensor, bias: Tensor) -> None:
+    """As timm starts a ViT's head."""
+    weight.normal_(std=0.02)
+
+
+def torch_default(weight: Tensor, bias: Tensor) -> None:
+    """As `nn.Linear` starts."""
+    bound = weight.shape[1] ** -0.5
+    weight.uniform_(-bound, bound)
+    bias.uniform_(-bound, bound)
+
+
+class LinearHead(nn.Module):
+    """By default new weights are uniform in ±√(3 / width) and new biases zero."""
+
+    def __init__(
+        self, width: int, classes: int = 0, initialise: Callable[[Tensor, Tensor], None] = _uniform
+    ) -> None:
         super().__init__()
+        self.initialise = initialise
         self.weight = nn.Parameter(torch.empty(0, width))
         self.bias = nn.Parameter(torch.empty(0))
         self.grow(classes)
 
     def grow(self, classes: int, width: int | None = None) -> None:
-        """The old weights become the top left block."""
+        """The old weights become the top left block. The whole head is then trainable."""
         old_classes, old_width = self.weight.shape
-        bound = math.sqrt(3 / (width or old_width))
-        weight = torch.empty(classes, width or old_width).uniform_(-bound, bound).to(self.weight)
+        weight, bias = torch.zeros(classes, width or old_width), torch.zeros(classes)
+        self.initialise(weight, bias)
         weight[:old_classes, :old_width] = self.weight.detach()
-        self.weight = nn.Parameter(weight)
-        self.bias = nn.Parameter(F.pad(self.bias.detach(), (0, classes - old_classes)))
+        bias[:old_classes] = self.bias.detach()
+        self.weight, self.bias = (nn.Parameter(t.to(self.weight.device)) for t in (weight, bias))
+
+    @torch.no_grad()
+    def align(self, known: int, factor: float = 1.0) -> None:
+        """Scales the new rows to the old rows' mean norm, times `factor` (Zhao et al., 2020)."""
+        norms = self.weight.norm(dim=1)
+        self.weight[known:] *= factor * norms[:known].mean() / norms[known:].mean()
 
     def forward(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight, self.bias)
+
+
+class CosineHead(nn.Module):
+    """z_c = σ cos(w_c, f), with one trained σ that starts at 1."""
+
+    def __init__(self, width: int, classes: int = 0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(0, width))
+        self.scale = nn.Parameter(torch.ones(()))
+        self.grow(classes)
+
+    def grow(self, classes: int) -> None:
+        old_classes, width = self.weight.shape
+        rows = torch.empty(classes - old_classes, width).uniform_(-(width**-0.5), width**-0.5)
+        self.weight = nn.Parameter(torch.cat([self.weight.detach(), rows.to(self.weight)]))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * cosine(features, self.weight)

@@ -25,7 +25,12 @@ class ImageMemory(VariableState):
         if slot == len(self):
             self.tensors["labels"] = torch.cat([self.tensors["labels"], torch.tensor([label])])
         self.tensors["labels"][slot] = label
-        self.tensors[f"file{slot}"] = torch.frombuffer(bytearray(source.read()), dtype=torch.uint8)
+        self.tensors[f"file{slot}"] = _file(source)
+
+    def replace(self, images: ImageSet) -> None:
+        files = {f"file{slot}": _file(source) for slot, source in enumerate(images.sources)}
+        others = {name: t for name, t in self.tensors.items() if not name.startswith("file")}
+        self.tensors = others | files | {"labels": torch.tensor(images.labels)}
 
     def images(self, view: View, slots: np.ndarray | None = None) -> ImageSet:
         """Later changes to the memory do not reach the result."""
@@ -58,6 +63,10 @@ class Reservoir(ImageMemory):
 
     def sample(self, count: int, view: View, rng: np.random.Generator) -> ImageSet:
         return self.images(view, rng.choice(len(self), min(count, len(self)), replace=False))
+
+
+def _file(source: Source) -> torch.Tensor:
+    return torch.frombuffer(bytearray(source.read()), dtype=torch.uint8)
 
 
 def _bytes(file: torch.Tensor) -> bytes:

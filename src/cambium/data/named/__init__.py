@@ -1,15 +1,21 @@
 """Datasets that can be asked for by name."""
 
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from cambium.data.named.by_hand import BY_HAND
 from cambium.data.named.cifar import CIFAR10, CIFAR100
 from cambium.data.named.digits import Digits
 from cambium.data.named.mnist import FASHION_MNIST, MNIST
 from cambium.data.splits import Splits
+from cambium.errors import CambiumError
 
 PREFIX = "named:"
+
+Loader = Callable[[Path | None], Splits]
 
 
 class NamedDataset(Protocol):
@@ -19,13 +25,32 @@ class NamedDataset(Protocol):
     def load(self, data_dir: Path | None) -> Splits: ...
 
 
+@dataclass(frozen=True)
+class _Registered:
+    summary: str
+    load: Callable[[Path | None], Splits]
+
+
 DATASETS: dict[str, NamedDataset] = {
     "cifar10": CIFAR10,
     "cifar100": CIFAR100,
     "digits": Digits(),
     "fashion-mnist": FASHION_MNIST,
     "mnist": MNIST,
+    **BY_HAND,
 }
+
+
+def register_dataset(name: str) -> Callable[[Loader], Loader]:
+    """Names a function that takes `data_dir` and returns `Splits`."""
+
+    def decorate(load: Loader) -> Loader:
+        if not isinstance(find(name), _Registered | None):
+            raise CambiumError(f"The dataset name {name!r} is taken.")
+        DATASETS[name] = _Registered(load.__doc__ or "", load)
+        return load
+
+    return decorate
 
 
 def find(name: str) -> NamedDataset | None:

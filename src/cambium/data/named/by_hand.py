@@ -1,0 +1,98 @@
+"""The datasets of PILOT's tables that are shared on pages which no program may download from."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from cambium.data.folders import read_folders
+from cambium.data.named.places import first_existing
+from cambium.data.splits import Splits
+from cambium.errors import CambiumError
+
+log = logging.getLogger(__name__)
+
+LINKS = "https://github.com/LAMDA-CL/RevisitingCIL"
+
+
+@dataclass(frozen=True)
+class FolderDataset:
+    title: str
+    folder: str
+    """Below the data folder, as PILOT lays it out."""
+    classes: int
+    images: tuple[int, int]
+    """Training and test images in PILOT's split."""
+    archive: str
+    md5: str
+    drive_id: str | None = None
+    counts_confirmed: bool = False
+    """Counts that are only quoted in papers give a notice, not an error, when they differ."""
+    terms: str = ""
+
+    @property
+    def summary(self) -> str:
+        train, test = self.images
+        return (
+            f"{self.classes} classes, {train:,} / {test:,} images; by hand, in data/{self.folder}"
+        )
+
+    def load(self, data_dir: Path | None) -> Splits:
+        places = [f"{self.folder}/train", *(["train"] if data_dir else [])]
+        found = first_existing(data_dir, places)
+        if found is None:
+            raise CambiumError(self._how_to_get((data_dir or Path("data")) / self.folder))
+        root = found.parent
+        train, test = splits = read_folders(root)
+        classes = (len(train.classes), len(test.classes) if test else 0)
+        images = (len(train), len(test) if test else 0)
+        difference = (
+            f"{root} has {classes[0]} / {classes[1]} classes and {images[0]:,} / {images[1]:,} "
+            f"images for training / testing; PILOT's {self.title} has {self.classes} classes and "
+            f"{self.images[0]:,} / {self.images[1]:,} images."
+        )
+        if set(classes) != {self.classes} or (images != self.images and self.counts_confirmed):
+            raise CambiumError(f"{difference} To use the folder as it is, give --data {root}.")
+        if images != self.images:
+            log.warning("%s Results may not be comparable with published ones.", difference)
+        return splits
+
+    def _how_to_get(self, root: Path) -> str:
+        page = f"https://drive.google.com/file/d/{self.drive_id}/view or " if self.drive_id else ""
+        return (
+            f"{self.title} is not in {root}. Download {self.archive} (MD5 {self.md5}) from {page}"
+            f"the links at {LINKS}, and unpack it to {root}/train/<class>/ and "
+            f"{root}/test/<class>/. {self.terms}"
+        ).strip()
+
+
+BY_HAND = {
+    "cub200": FolderDataset(
+        "CUB-200", "cub", 200, (9_430, 2_358),
+        "cub.zip", "85e342a2d5f941e740193602057df7a5", "1XbUpnWpJPnItt5zQ6sHJnsjPncnNLvWb",
+        terms="It is for non-commercial research and teaching.",
+    ),
+    "imagenet-a": FolderDataset(
+        "ImageNet-A", "imagenet-a", 200, (5_981, 1_519),
+        "ina.zip", "7f4aaf0b1532b7a0bd670822c152d3c5", "19l52ua_vvTtttgVRziCZJjal0TPE9f2p",
+    ),
+    "imagenet-r": FolderDataset(
+        "ImageNet-R", "imagenet-r", 200, (24_000, 6_000),
+        "imagenet-r.zip", "730aa3fb9c7d2ec0b6381c6b23040681", "1SG4TbiL8_DooekztyCVK8mPmfhMo8fkR",
+        counts_confirmed=True,
+    ),
+    "objectnet": FolderDataset(
+        "ObjectNet", "objectnet", 200, (26_509, 6_628),
+        "objnet.tgz", "63ff7443a47bd682016a8ec59b8cc1bc",
+        terms="Its licence forbids tuning a model's parameters on it.",
+    ),
+    "omnibenchmark": FolderDataset(
+        "OmniBenchmark", "omnibenchmark", 300, (89_697, 5_985),
+        "omnibenchmark.zip", "f1c30808a707f9197c6c811ea52e5cbb",
+        "1AbCP3zBMtv_TDXJypOCnOgX8hJmvJm3u",
+        terms="Its licence is CC BY-NC-ND 4.0.",
+    ),
+    "vtab": FolderDataset(
+        "VTAB", "vtab-cil/vtab", 50, (1_796, 8_619),
+        "vtab.zip", "a9c37bde6105a2516c900b0c33a437c1", "1xUiwlnx4k0oDhYi26KL5KwrCAya-mvJ_",
+    ),
+}  # fmt: skip

@@ -1,0 +1,65 @@
+"""Config files, ours in TOML and PILOT's in JSON, and how flags override them."""
+
+import json
+import os
+import tomllib
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cambium import defaults
+from cambium.errors import CambiumError
+from cambium.experiments import pilot
+from cambium.experiments.options import RunOptions
+
+MAX_BYTES = 2**20
+
+
+def one_per_seed(
+    config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
+) -> list[RunOptions]:
+    """`overrides` take precedence over the config. `seed` may be a list in either."""
+    values = _read(Path(config), overrides) if config else {}
+    if overrides.get("stage_sizes"):
+        values = {k: v for k, v in values.items() if k not in ("init_cls", "increment")}
+    elif overrides.get("init_cls") or overrides.get("increment"):
+        values.pop("stage_sizes", None)
+    inherited = values.get("settings")
+    values |= overrides
+    if isinstance(inherited, dict):
+        values["settings"] = inherited | dict(overrides.get("settings", {}))
+    if isinstance(values.get("backbone"), os.PathLike):
+        values["backbone"] = os.fspath(values["backbone"])
+    seed = values.get("seed", defaults.SEED)
+    seeds = list(seed) if isinstance(seed, list | tuple | range) else [seed]
+    runs = [RunOptions.parse(values | {"seed": each}, "A run") for each in seeds]
+    if not runs or len({run.seed for run in runs}) < len(runs):
+        raise CambiumError(f"Give one or more different seeds, not {seeds}.")
+    return runs
+
+
+def _read(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    if not path.is_file():
+        raise CambiumError(f"There is no config file {path}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise CambiumError(f"{path} is larger than the limit for a config, 1 MiB.")
+    try:
+        if path.suffix.lower() != ".json":
+            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        if not isinstance(values, dict):
+            raise CambiumError("A PILOT config is one JSON object.")
+        return pilot.translate(values, choose_device="device" not in overrides)
+    except UnicodeDecodeError:
+        raise CambiumError(f"{path} is not UTF-8 text.") from None
+    except (CambiumError, ValueError, RecursionError) as error:
+        raise CambiumError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1 and any(k == key and value != values[key] for k, value in pairs):
+            raise CambiumError(f"The key {key!r} is given twice, with different values.")
+    return values

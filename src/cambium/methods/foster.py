@@ -1,0 +1,150 @@
+"""FOSTER: a second net learns what the first misses, and both are distilled into one.
+
+Wang, Zhou, Ye and Zhan, "FOSTER: Feature Boosting and Compression for Class-Incremental
+Learning", arXiv 2204.04662. As in PILOT, the two nets together predict; the compressed one,
+which the next stage starts from, is reported beside them.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.images import ImageSet
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Scores
+from cambium.methods.registry import register
+from cambium.methods.rehearsal import RehearsalMethod
+from cambium.parts.heads import LinearHead
+from cambium.parts.losses import class_balance, distillation
+from cambium.parts.snapshots import frozen_copy, trainable_copy
+
+
+@register("foster")
+class FOSTER(RehearsalMethod):
+    """Boosts the net with a second one at each stage, then compresses the two into one."""
+
+    class Settings(RehearsalMethod.Settings):
+        epochs: NonNegativeInt = 20
+        schedule: Literal["constant", "step", "cosine"] = "cosine"
+        weight_decay: NonNegativeFloat = 5e-4
+        first_weight_decay: NonNegativeFloat | None = None
+        memory_size: PositiveInt | None = None
+        memory_per_class: PositiveInt | None = 20
+        compression_epochs: NonNegativeInt | None = None
+        """`epochs` of the compression, if different."""
+        temperature: PositiveFloat = 2.0
+        """Softens both sides of both distillations."""
+        distillation: NonNegativeFloat = 1.0
+        """The weight of the old net's teaching during boosting."""
+        boosting_beta: float = Field(0.96, ge=0, lt=1)
+        """How strongly boosting balances the classes."""
+        compression_beta: float = Field(0.97, ge=0, lt=1)
+        """How strongly compression balances the classes."""
+        isolate_new_rows: bool = False
+        """New classes' rows ignore the old net's features."""
+        align_boosted: bool = False
+        """Scale the boosted head's new rows to the norm of the old."""
+        align_compressed: bool = False
+        """The same for the compressed head."""
+        align_factor: PositiveFloat = 1.0
+        """Raised to old classes / new classes, it multiplies both alignments."""
+
+    needs = RehearsalMethod.needs | {"new-classes"}
+    settings: Settings
+    head: LinearHead
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        # In the first stage one net and head are both the boosted model and the compressed one.
+        self.compressed = engine.backbone.trainable_copy()
+        self.head = self.compressed_head = LinearHead(engine.backbone.width)
+        self.branches = nn.ModuleList([self.compressed])
+
+    def grow(self, layout: Layout) -> None:
+        if layout.index:
+            old = self.compressed.requires_grad_(False)
+            self.branches = nn.ModuleList([old, trainable_copy(old)])
+            self.compressed, self.head = trainable_copy(old), trainable_copy(self.compressed_head)
+            self.head.grow(layout.total, 2 * self.engine.backbone.width)
+        self.compressed_head.grow(layout.total)
+
+    def learn(self, stage: Stage) -> None:
+        images = self.memory.with_stage(stage).augmented()
+        if stage.known:
+            counts = torch.bincount(torch.tensor(images.labels)).to(self.engine.device)
+            self._boost(stage, images, class_balance(counts, self.settings.boosting_beta))
+            self._compress(stage, images, class_balance(counts, self.settings.compression_beta))
+        else:
+            Trainer(self.engine, self, self.settings.at(0)).fit(
+                lambda b: {"ce": F.cross_entropy(self.head(self._features(b)), b.labels)}, images
+            )
+        self.memory.update(stage, self._encode_boosted)
+
+    def _boost(self, stage: Stage, images: ImageSet, balance: Tensor) -> None:
+        settings, width, old = self.settings, self.engine.backbone.width, slice(stage.known)
+        old_head = frozen_copy(self.compressed_head)
+        new_head = LinearHead(width, stage.total).to(self.engine.device)
+
+        def isolate() -> None:
+            if settings.isolate_new_rows:
+                self.head.weight.detach()[stage.known :, :width] = 0
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            features = self._features(batch)
+            logits, taught = self.head(features), old_head(features[:, :width])[:, old]
+            kept = distillation(logits[:, old], taught, settings.temperature)
+            return {
+                "ce": F.cross_entropy(logits / balance, batch.labels),
+                "new branch": F.cross_entropy(new_head(features[:, width:]), batch.labels),
+                "kd": settings.distillation * kept,
+            }
+
+        trained = nn.ModuleList([self.branches, self.head, new_head])
+        isolate()
+        for _ in Trainer(self.engine, trained, settings, "boosting").steps(loss, images):
+            isolate()
+        self.branches.requires_grad_(False)
+        if settings.align_boosted:
+            self._align(self.head, stage)
+
+    def _compress(self, stage: Stage, images: ImageSet, balance: Tensor) -> None:
+        settings, tau = self.settings, self.settings.temperature
+        student = nn.Sequential(self.compressed, self.compressed_head)
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            with torch.no_grad():  # the targets are ∝ balance ⊙ softmax(z / τ)
+                taught = self.head(self._features(batch)) + tau * balance.log()
+            return {"kd": distillation(student(batch.pixels), taught, tau)}
+
+        epochs = (
+            settings.epochs if settings.compression_epochs is None else settings.compression_epochs
+        )
+        training = settings.replace(epochs=epochs, weight_decay=0)
+        Trainer(self.engine, student, training, "compression").fit(loss, images)
+        if settings.align_compressed:
+            self._align(self.compressed_head, stage)
+
+    def _align(self, head: LinearHead, stage: Stage) -> None:
+        head.align(stage.known, self.settings.align_factor ** (stage.known / len(stage.new)))
+
+    def _features(self, batch: Batch) -> Tensor:
+        return torch.cat([branch(batch.pixels) for branch in self.branches], 1)
+
+    def _encode_boosted(self, images: ImageSet) -> Tensor:
+        return torch.cat([self.engine.features(images, branch) for branch in self.branches], 1)
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        branches = {f"branch {index}": branch for index, branch in enumerate(self.branches)}
+        return branches | {"compressed": self.compressed}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        boosted = {name: features for name, features in inputs.items() if name != "compressed"}
+        return super().forward(boosted) | {"compressed": self.compressed_head(inputs["compressed"])}

@@ -1,0 +1,37 @@
+"""L2P: prompts from a pool are put in front of the patches of a frozen ViT.
+
+Wang et al., "Learning to Prompt for Continual Learning", arXiv 2112.08654. As in PILOT, without
+the paper's penalty on prompts that are chosen often.
+"""
+
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from cambium.engine.core import Engine
+from cambium.methods.prompting import PoolMethod
+from cambium.methods.registry import register
+from cambium.nets.insertions import Insertions
+
+
+@register("l2p")
+class L2P(PoolMethod):
+    """Each image chooses prompt tokens for a frozen ViT from a shared pool."""
+
+    class Settings(PoolMethod.Settings):
+        batch_size: PositiveInt = 16
+        lr: PositiveFloat = 0.001875
+        readout: Literal["prompts", "class", "class+prompts", "patches"] = "prompts"
+        """The output tokens whose mean the head reads."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine, shape=(settings.length, engine.backbone.width))
+
+    def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
+        net, tokens = self.engine.backbone.net, prompts.flatten(1, 2)
+        if net.model.pos_embed is not None and not net.model.no_embed_class:
+            tokens = tokens + net.model.pos_embed[:, :1]  # the class token's position
+        return net(pixels, Insertions(prompts=tokens), readout=self.settings.readout)

@@ -1,0 +1,69 @@
+"""MEMO: a shared trunk, and a new last block for each stage.
+
+Zhou, Wang, Ye and Zhan, "A Model or 603 Exemplars: Towards Memory-Efficient Class-Incremental
+Learning", arXiv 2205.13218.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+
+from cambium.data.stage import Layout
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.methods.expanding import ExpandingMethod
+from cambium.methods.registry import register
+from cambium.nets.splitting import split_last_block
+from cambium.parts.snapshots import trainable_copy
+
+
+class Branched(nn.Module):
+    def __init__(self, trunk: nn.Module, branch: nn.Module) -> None:
+        super().__init__()
+        self.trunk, self.branches = trunk, nn.ModuleList([branch])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        shared = self.trunk(pixels)
+        return torch.cat([branch(shared) for branch in self.branches], 1)
+
+
+@register("memo")
+class MEMO(ExpandingMethod):
+    """Adds a last block for each stage, on a trunk that only the first stage trains."""
+
+    class Settings(ExpandingMethod.Settings):
+        epochs: NonNegativeInt = 20
+        first_epochs: NonNegativeInt | None = 10
+        train_trunk: bool = False
+        """Keep training the trunk after the first stage."""
+        train_old_branches: bool = False
+        """Keep training the branches of earlier stages."""
+        pretrained_branch: bool = True
+        """Start the first branch from the backbone's last block. PILOT's starts at random."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        trunk, branch = split_last_block(engine.backbone)
+        if not settings.pretrained_branch:
+            for name, layer in branch.named_modules():
+                if hasattr(layer, "reset_parameters") and name != "model.norm":
+                    layer.reset_parameters()
+        self.net = Branched(trunk, branch)
+
+    def grow(self, layout: Layout) -> None:
+        branches = self.net.branches
+        if layout.index:
+            self.net.trunk.requires_grad_(self.settings.train_trunk)
+            branches.requires_grad_(self.settings.train_old_branches)
+            branches.append(trainable_copy(branches[-1]))
+        self.head.grow(layout.total, len(branches) * self.engine.backbone.width)
+
+    def features(self, pixels: Tensor) -> Tensor:
+        return self.net(pixels)
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"features": self.net}

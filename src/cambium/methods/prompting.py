@@ -1,0 +1,119 @@
+"""What L2P and DualPrompt share: a query picks prompts from a pool for the frozen ViT."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Literal, Self
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from torch import Tensor
+
+from cambium.data.images import ImageSet
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import PRETRAINED, Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Training
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.parts.heads import LinearHead, normal_weights
+from cambium.parts.losses import local_cross_entropy
+from cambium.parts.prompts import PromptPool, Start, vote
+
+
+class PoolMethod(Method):
+    class Settings(Training, Method.Settings):
+        epochs: NonNegativeInt = 5
+        optimizer: Literal["sgd", "adam", "adamw"] = "adam"
+        pool_size: PositiveInt = 10
+        """Prompts in the pool."""
+        length: PositiveInt = 5
+        """Tokens in a prompt."""
+        top_k: PositiveInt = 5
+        """Prompts that an image chooses."""
+        pull: NonNegativeFloat = 0.1
+        """The weight of the term that draws the chosen keys to the query."""
+        start: Start = "uniform"
+        """Prompts and keys start uniform in ±1, or at zero."""
+        stage_slots: bool = False
+        """Train each stage on prompts of its own, as long as the pool lasts."""
+        inherit_prompts: bool = False
+        """Start a stage's prompts from the previous stage's."""
+        inherit_keys: bool = False
+        """The same for keys."""
+        batch_vote: bool = False
+        """A training batch votes on one choice; the test figure with votes is an extra."""
+
+        @model_validator(mode="after")
+        def _pool_suffices(self) -> Self:
+            if self.top_k > self.pool_size:
+                raise ValueError(f"top_k ({self.top_k}) exceeds pool_size ({self.pool_size})")
+            return self
+
+    needs = frozenset[Need]({"vit", "boundaries"})
+    reads_pixels = True
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine, shape: tuple[int, ...]) -> None:
+        super().__init__(settings, engine)
+        self.pool = PromptPool(settings.pool_size, settings.top_k, shape, settings.start)
+        self.head = LinearHead(engine.backbone.width, initialise=normal_weights)
+        self.trained_slots: int | None = None
+
+    @abstractmethod
+    def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
+        """Features under the chosen prompts, (B, top_k, *shape)."""
+
+    def grow(self, layout: Layout) -> None:
+        self.head.grow(layout.total)
+        slots = self.pool.slots(layout.index)
+        self.trained_slots = slots.stop if slots and self.settings.stage_slots else None
+
+    def learn(self, stage: Stage) -> None:
+        settings, pool, present = self.settings, self.pool, stage.present
+        if settings.inherit_prompts:
+            pool.inherit(pool.prompts, stage.index)
+        if settings.inherit_keys:
+            pool.inherit(pool.keys, stage.index)
+        own = pool.slots(stage.index) if settings.stage_slots else None
+
+        def choose(batch: Batch) -> Batch:
+            queries = self.engine.backbone.net(batch.pixels)
+            choices = pool.nearest(queries)
+            if own:
+                choices = torch.arange(own.start, own.stop, device=queries.device).expand_as(
+                    choices
+                )
+            elif settings.batch_vote:
+                choices = vote(choices)
+            return batch.with_extras(queries=queries, choices=choices)
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            queries, choices = batch.extras["queries"], batch.extras["choices"]
+            logits = self._logits(batch.pixels, choices)
+            return {
+                "ce": local_cross_entropy(logits, batch.labels, present),
+                "pull": -settings.pull * pool.similarity(queries, choices),
+            }
+
+        Trainer(self.engine, self, settings).fit(loss, stage.images.augmented(), choose)
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"queries": PRETRAINED}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        choices = self.pool.nearest(inputs["queries"], self.trained_slots)
+        return {"head": self._logits(inputs["pixels"], choices)}
+
+    def pooled_scores(self, images: ImageSet) -> Scores:
+        if not self.settings.batch_vote:
+            return {}
+        own = self.pool.nearest(self.encode(images).to(self.engine.device), self.trained_slots)
+        voted = torch.cat([vote(batch) for batch in own.split(self.settings.batch_size)])
+        return self.engine.score(
+            lambda pixels, rows: {"batch-vote (leaks labels)": self._logits(pixels, voted[rows])},
+            images,
+        )
+
+    def _logits(self, pixels: Tensor, choices: Tensor) -> Tensor:
+        return self.head(self.prompted(pixels, self.pool(choices)))
