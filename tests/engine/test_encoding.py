@@ -6,7 +6,7 @@ from helpers import digits, small_model, write_images
 from torch import nn
 from torch.testing import assert_close
 
-from cambium import CambiumError
+from cambium import CambiumError, plugins
 from cambium.data.reading import read
 from cambium.engine import cache, encoding
 from cambium.engine.encoding import PRETRAINED, Pretrained
@@ -63,6 +63,17 @@ def test_the_key_covers_weights_and_image_content(tiny_weights, tmp_path):
     assert_close(encode(read(photos).train, weights=tmp_path / "w.pth")[0], before + 1)
     write_images(photos, "other.png", "cat/1.png")
     assert not torch.allclose(encode(read(photos).train)[0], before)
+
+
+@pytest.mark.filterwarnings("ignore:Overwriting")
+def test_a_users_own_architecture_never_gets_stale_features(weights_file, tmp_path):
+    for activation in ("gelu", "relu"):
+        (tmp_path / "net.py").write_text(
+            "import timm\n@timm.models.register_model\ndef my_vit(**options):\n"
+            f"    return timm.create_model('vit_tiny_patch16_224', act_layer='{activation}')\n"
+        )
+        plugins.import_file(tmp_path / "net.py")
+        assert encode(backbone="my_vit", weights=weights_file)[1] == 6
 
 
 @pytest.mark.parametrize(
@@ -125,6 +136,18 @@ def test_a_modules_features_last_until_it_changes():
     with torch.no_grad():
         module[2].bias += 1
     assert_close(engine.features(images, module), first + 1)
+
+
+def test_a_batch_that_runs_out_of_memory_is_encoded_in_halves():
+    class Small(nn.Flatten):
+        def forward(self, pixels):
+            if len(pixels) > 2:
+                raise torch.OutOfMemoryError
+            return super().forward(pixels)
+
+    engine = small_model().engine
+    images = digits([0], slice(7)).with_view(engine.view)
+    assert torch.equal(engine.features(images, Small()), engine.features(images, nn.Flatten()))
 
 
 def test_encoding_leaves_the_thread_count_alone():

@@ -108,6 +108,14 @@ def test_frozen_batch_norm_keeps_its_statistics_and_trained_sees_whole_batches()
     assert not trained.training
 
 
+def test_batch_norm_copes_with_a_last_batch_of_one_image():
+    engine, _, images = setup()
+    net = nn.Sequential(nn.Conv2d(3, 4, 64), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 3))
+    trainer = Trainer(engine, net, Training(batch_size=11))
+    trainer.fit(loss_of(net), images)
+    assert (trainer.optimiser.steps, net[1].num_batches_tracked) == (2, 1)
+
+
 def test_a_loss_that_is_not_finite_stops_before_the_step():
     engine, net, images = setup()
     before = copy.deepcopy(net.state_dict())

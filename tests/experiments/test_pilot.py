@@ -156,6 +156,12 @@ def test_every_recipe_resolves(recipe):
     assert recipe.stem in (found["method"], "demo")
 
 
+def test_a_budget_in_a_flag_displaces_the_configs(resolve):
+    config = COMMON | STAGED | {"model_name": "der", "memory_size": 50}
+    settings = resolve(config, settings={"memory_per_class": 3})["settings"]
+    assert (settings["memory_size"], settings["memory_per_class"]) == (None, 3)
+
+
 def test_a_config_runs_each_seed_on_pilots_data_layout(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     config = SIMPLECIL | {"dataset": "vtab", "device": [-1]}

@@ -92,6 +92,7 @@ def test_another_runs_results_are_not_overwritten_unasked(digit_folders, tmp_pat
         run(digit_folders, out=tmp_path, seed=1)
     assert (tmp_path / "results.json").read_bytes() == before
     assert run(digit_folders, out=tmp_path, seed=1, overwrite=True).settings["seed"] == 1
+    assert len(list((tmp_path / "model/versions").iterdir())) == 1
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(digit_folders, tmp_path, monkeypatch):
@@ -110,11 +111,19 @@ def test_an_interrupted_run_resumes_to_the_same_result(digit_folders, tmp_path, 
         run(digit_folders, out=tmp_path / "broken", **options)
     with pytest.raises(CambiumError, match="the checkpoint"):
         run(digit_folders, out=tmp_path / "broken")
-    resumed = run(digit_folders, out=tmp_path / "broken", **options)
+    resumed = run(f"{digit_folders}/.", out=tmp_path / "broken", **options)
     assert learnt == [0, 1, 2, 2]
     whole = Result.read(tmp_path / "whole/results.json")
     assert resumed.accuracy_matrix == whole.accuracy_matrix
     assert [s.history for s in resumed.stages] == [s.history for s in whole.stages]
+
+
+def test_finished_seeds_are_kept_while_another_is_unfinished(digit_folders, tmp_path):
+    options = {"data": digit_folders, "seed": [1, 2], "out": tmp_path, **SMALL}
+    cambium.run_seeds(**options)
+    (tmp_path / "seed-2/.checkpoint").mkdir()
+    kept = Result.read(tmp_path / "seed-1/results.json")
+    assert cambium.run_seeds(**options)[0] == kept
 
 
 def test_class_names_stay_text_in_the_predictions(tmp_path):

@@ -84,14 +84,16 @@ def test_a_failed_update_leaves_the_model_as_it_was():
 def test_local_weights_are_copied_in_and_hub_weights_are_not(saved, weights_file, tmp_path):
     model = small_model(weights=weights_file)
     model.learn(digits([0, 1]))
+    weights_file.write_bytes(b"")
     model.save(tmp_path / "own")
-    weights_file.unlink()
     loaded = cambium.load(tmp_path / "own", cache=False)
     assert_close(loaded.scores(TEST), model.scores(TEST), atol=1e-2, rtol=1e-3)
     assert sum(path.stat().st_size for path in saved.rglob("*")) < 1e6
 
 
-def test_other_weights_are_refused(saved, tiny_weights, tmp_path):
+def test_a_copy_stands_in_for_the_hub_but_other_weights_do_not(saved, tiny_weights, tmp_path):
+    torch.save(tiny_weights, tmp_path / "copy.pth")
+    assert cambium.load(saved, weights=tmp_path / "copy.pth").classes == ["0", "1"]
     torch.save(tiny_weights | {"norm.bias": torch.zeros(192)}, tmp_path / "other.pth")
     with pytest.raises(CambiumError, match="not those that the model was learnt on"):
         cambium.load(saved, weights=tmp_path / "other.pth")

@@ -77,6 +77,17 @@ def test_weights_that_do_not_match_are_an_error(tiny_weights, weights_file, chan
         Backbone.open(TINY_VIT, weights_file)
 
 
+def test_a_classifier_added_to_self_supervised_weights_is_ignored(tmp_path):
+    name = "vit_small_patch16_224.dino"
+    torch.save(timm.create_model(name, num_classes=3).state_dict(), tmp_path / "tuned.pth")
+    assert Backbone.open(name, tmp_path / "tuned.pth").width == 384
+
+
+def test_an_image_smaller_than_a_patch_is_refused():
+    with pytest.raises(CambiumError, match="images of 8 pixels"):
+        Backbone.open(TINY_VIT, size=8)
+
+
 def test_a_pickled_object_is_not_loaded(tmp_path):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pth")
     with pytest.raises(CambiumError, match="not a safetensors file or a torch state dict"):

@@ -21,6 +21,7 @@ from cambium.engine.inference import over_batches
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 from cambium.nets.backbone import Backbone
+from cambium.nets.locating import is_users_own
 from cambium.nets.net import Readout
 from cambium.store import fingerprints
 
@@ -65,7 +66,7 @@ class Features:
         self, backbone: Backbone, hardware: Hardware, workers: int, on_disk: bool, shown: bool
     ) -> None:
         self.backbone, self.hardware, self.workers = backbone, hardware, workers
-        self.on_disk, self.shown = on_disk, shown
+        self.on_disk, self.shown = on_disk and not is_users_own(backbone.name), shown
         self.encoded = 0  # images that went through an encoder, as opposed to being found
         self._pretrained: dict[tuple[Pretrained, View], FeatureTable] = {}
         self._modules = weakref.WeakKeyDictionary[nn.Module, _Remembered]()
@@ -85,6 +86,8 @@ class Features:
         copies: dict[bytes, list[int]] = {}
         for position in np.flatnonzero(~found).tolist():
             copies.setdefault(ids[position], []).append(position)
+        if len(copies) == len(ids):
+            return self._encode(images, encoder, table)
         if copies:
             missing = images.subset([positions[0] for positions in copies.values()])
             encoded = self._encode(missing, encoder, table)
@@ -105,7 +108,7 @@ class Features:
         batches = over_batches(
             lambda pixels, _: function(pixels).float().cpu(), images, self.hardware, self.workers
         )
-        ids, results = images.ids, []
+        ids, result = images.ids, torch.empty(0)
         with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
             try:
                 for rows, features in batches:
@@ -114,13 +117,16 @@ class Features:
                             f"The features of {images.sources[rows.start].name} or of an image "
                             f"after it are not finite in {self.hardware.precision}."
                         )
-                    table.add(ids[rows], features)
-                    results.append(features)
+                    # One block for all: small survivors would pin the freed activations' pages.
+                    if rows.start == 0:
+                        result = torch.empty(len(images), *features.shape[1:])
+                    result[rows] = features
+                    table.add(ids[rows], result[rows])
                     self.encoded += len(features)
                     advance(len(features))
             finally:
                 table.flush()  # an interrupted run keeps its work
-        return torch.cat(results)
+        return result
 
     def _table(self, encoder: Encoder, view: View) -> FeatureTable:
         if isinstance(encoder, Pretrained):
@@ -137,15 +143,12 @@ class Features:
 
     def _key(self, encoder: Pretrained, view: View) -> str:
         backbone = self.backbone.description
-        architecture = [backbone.architecture.name, backbone.architecture.arguments]
         return fingerprints.of_json(
             {
                 "decoder": decoding.VERSION,
                 "kernels": kernels.VERSION,
                 "view": view.identity(),
-                "architecture": [*architecture, backbone.source]
-                if backbone.source
-                else architecture,
+                "architecture": [backbone.architecture.name, backbone.architecture.arguments],
                 "weights": backbone.fingerprint,
                 "encoder": asdict(encoder),
                 "precision": [self.hardware.device.type, self.hardware.precision],

@@ -1,5 +1,6 @@
 """Running a function over images without gradients, as fast as the device allows."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -26,25 +27,34 @@ def over_batches(
     """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order."""
     on_cpu = hardware.device.type == "cpu"
     size = max(1, min(512, (CPU_PIXELS if on_cpu else GPU_PIXELS) // images.view.size**2))
-    batches = [slice(start, start + size) for start in range(0, len(images), size)]
+    batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_batch(images.subset(rows))
 
-    def compute(rows: slice, decoded: Tensor) -> tuple[slice, Result]:
-        with torch.no_grad(), kernels.computing_in(hardware.dtype):
+    def compute(rows: slice, decoded: Tensor) -> list[tuple[slice, Result]]:
+        """In halves where the device has no room for the batch."""
+        with (
+            contextlib.suppress(torch.OutOfMemoryError),
+            torch.no_grad(),
+            kernels.computing_in(hardware.dtype),
+        ):
             pixels = to_batch(images.subset(rows), decoded, hardware.device).pixels
-            try:
-                return rows, function(pixels, rows)
-            except torch.OutOfMemoryError:
-                raise CambiumError(f"{hardware.device} has too little free memory.") from None
+            return [(rows, function(pixels, rows))]
+        if len(decoded) == 1:
+            raise CambiumError(f"{hardware.device} has too little free memory for one image.")
+        half = len(decoded) // 2
+        first, second = slice(rows.start, rows.start + half), slice(rows.start + half, rows.stop)
+        return compute(first, decoded[:half]) + compute(second, decoded[half:])
 
     if len(batches) == 1:
-        yield compute(*decode(batches[0]))
+        yield from compute(*decode(batches[0]))
     elif on_cpu:
-        yield from _in_streams(lambda rows: compute(*decode(rows)), batches, workers)
+        for results in _in_streams(lambda rows: compute(*decode(rows)), batches, workers):
+            yield from results
     else:
-        yield from (compute(*decoded) for decoded in ahead(decode, batches, workers))
+        for decoded in ahead(decode, batches, workers):
+            yield from compute(*decoded)
 
 
 def _in_streams(

@@ -120,6 +120,9 @@ class Trainer:
                 for start in range(0, len(batch), piece):
                     part = batch[start : start + piece]
                     share = len(part) / len(batch)
+                    if len(part) == 1:  # one image may give BatchNorm a single value a channel
+                        for layer in self._batch_norms():
+                            layer.eval()
                     values = {name: share * value for name, value in loss(part).items()}
                     total = torch.stack(list(values.values())).sum()
                     torch.autograd.backward(total, inputs=list(trained.values()))
@@ -131,13 +134,14 @@ class Trainer:
             for parameter in trained.values():
                 parameter.grad = None
 
+    def _batch_norms(self) -> list[nn.Module]:
+        """Those that are being trained."""
+        kind = nn.modules.batchnorm._BatchNorm
+        return [m for m in self.module.modules() if isinstance(m, kind) and not _is_frozen(m)]
+
     def _automatic_piece(self, batch: Batch) -> int:
-        """Splitting would change the statistics of a BatchNorm layer that is being trained."""
-        normalises_batches = any(
-            isinstance(part, nn.modules.batchnorm._BatchNorm) and not _is_frozen(part)
-            for part in self.module.modules()
-        )
-        if self.engine.device.type != "cpu" or normalises_batches:
+        """Splitting would change BatchNorm's statistics."""
+        if self.engine.device.type != "cpu" or self._batch_norms():
             return len(batch)
         return max(1, CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel())
 

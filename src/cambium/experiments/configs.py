@@ -14,6 +14,11 @@ from cambium.experiments import pilot
 from cambium.experiments.options import RunOptions
 
 MAX_BYTES = 2**20
+# Two ways to say one thing: an override of either kind displaces the config's other kind.
+ALTERNATIVES = (
+    ({"stage_sizes"}, {"init_cls", "increment"}),
+    ({"memory_size"}, {"memory_per_class"}),
+)
 
 
 def one_per_seed(
@@ -21,14 +26,10 @@ def one_per_seed(
 ) -> list[RunOptions]:
     """`overrides` take precedence over the config. `seed` may be a list in either."""
     values = _read(Path(config), overrides) if config else {}
-    if overrides.get("stage_sizes"):
-        values = {k: v for k, v in values.items() if k not in ("init_cls", "increment")}
-    elif overrides.get("init_cls") or overrides.get("increment"):
-        values.pop("stage_sizes", None)
-    inherited = values.get("settings")
-    values |= overrides
+    inherited, settings = values.get("settings"), overrides.get("settings", {})
+    values = _overridden(values, overrides)
     if isinstance(inherited, dict):
-        values["settings"] = inherited | dict(overrides.get("settings", {}))
+        values["settings"] = _overridden(inherited, settings)
     if isinstance(values.get("backbone"), os.PathLike):
         values["backbone"] = os.fspath(values["backbone"])
     seed = values.get("seed", defaults.SEED)
@@ -37,6 +38,13 @@ def one_per_seed(
     if not runs or len({run.seed for run in runs}) < len(runs):
         raise CambiumError(f"Give one or more different seeds, not {seeds}.")
     return runs
+
+
+def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    given = {key for key, value in overrides.items() if value}
+    pairs = (pair for one, other in ALTERNATIVES for pair in ((one, other), (other, one)))
+    displaced = {key for one, other in pairs if one & given for key in other}
+    return {key: value for key, value in values.items() if key not in displaced} | dict(overrides)
 
 
 def _read(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,8 +25,13 @@ CHECKPOINT = ".checkpoint"
 
 
 def identity(settings: dict[str, Any]) -> str:
-    """Equal for runs of one experiment, on whichever machine."""
-    return fingerprints.of_json({k: v for k, v in settings.items() if k != "machine"})
+    """Equal for runs of one experiment, on whichever machine and wherever its data lies."""
+    portable = {"machine": None, "data": settings["data"]["fingerprint"]}
+    return fingerprints.of_json(settings | portable)
+
+
+def is_finished(path: Path) -> bool:
+    return (path / RESULTS).exists() and not (path / CHECKPOINT).exists()
 
 
 class Progress(BaseModel):
@@ -62,7 +67,7 @@ class RunFolder:
 
     def finished(self) -> Result | None:
         """This experiment's earlier result."""
-        with contextlib.suppress(CambiumError, OSError):
+        with contextlib.suppress(CambiumError, OSError, KeyError, TypeError):
             result = Result.read(self.path / RESULTS)
             return result if identity(result.settings) == self.identity else None
         return None
@@ -78,7 +83,7 @@ class RunFolder:
 
     def finish(self, model: Model, result: Result, test: ImageSet, scores: Tensor) -> None:
         """`results.json` goes last: with it the run is complete."""
-        model.save(self.path / MODEL)
+        model.save(self.path / MODEL, keep=versions.KEPT_VERSIONS if self.finished() else 1)
         write_atomically(self.path / PREDICTIONS, _predictions(test, scores))
         write_atomically(self.path / RESULTS, result.to_json().encode())
 

@@ -23,7 +23,7 @@ from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.configs import one_per_seed
 from cambium.experiments.options import RunOptions
 from cambium.experiments.results import Result, StageResult
-from cambium.experiments.run_folder import MODEL, RESULTS, RunFolder, identity
+from cambium.experiments.run_folder import MODEL, RunFolder, identity, is_finished
 from cambium.methods import registry
 from cambium.methods.base import Scores
 from cambium.model import Model
@@ -65,7 +65,7 @@ def execute(runs: Sequence[RunOptions], default_parent: Path | None = None) -> I
             yield benchmark.run(None)
         else:
             folder = RunFolder(out / subfolder, benchmark.settings)
-            resuming = not all((out / name / RESULTS).exists() for name in subfolders)
+            resuming = not all(is_finished(out / name) for name in subfolders)
             with folder.claimed(options.overwrite):
                 earlier = folder.finished() if resuming and not options.overwrite else None
                 result = earlier or benchmark.run(folder)

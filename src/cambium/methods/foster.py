@@ -77,13 +77,16 @@ class FOSTER(RehearsalMethod):
         self.compressed_head.grow(layout.total)
 
     def learn(self, stage: Stage) -> None:
+        settings, device = self.settings, self.engine.device
         images = self.memory.with_stage(stage).augmented()
         if stage.known:
-            counts = torch.bincount(torch.tensor(images.labels)).to(self.engine.device)
-            self._boost(stage, images, class_balance(counts, self.settings.boosting_beta))
-            self._compress(stage, images, class_balance(counts, self.settings.compression_beta))
+            counts = torch.bincount(torch.tensor(images.labels))
+            self._boost(stage, images, class_balance(counts, settings.boosting_beta).to(device))
+            self._compress(
+                stage, images, class_balance(counts, settings.compression_beta).to(device)
+            )
         else:
-            Trainer(self.engine, self, self.settings.at(0)).fit(
+            Trainer(self.engine, self, settings.at(0)).fit(
                 lambda b: {"ce": F.cross_entropy(self.head(self._features(b)), b.labels)}, images
             )
         self.memory.update(stage, self._encode_boosted)

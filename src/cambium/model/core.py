@@ -1,6 +1,7 @@
 """The classifier that learns, predicts and saves."""
 
 import os
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -98,7 +99,10 @@ class Model:
         state = {name: t.to("cpu", copy=True) for name, t in self.method.state_dict().items()}
         try:
             self.learn_stage(images)
-        except BaseException:
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the optimiser's memory
+            self.method.cpu()
+            self.classes, self.totals = [], []  # should restoring fail too, nothing false is left
             self.method = self._new_method(type(self.method), self.method.settings)
             self._replay(classes, totals, state)
             raise
@@ -118,9 +122,13 @@ class Model:
         )
         self.method.check(stage)
         self.engine.history.clear()
-        self._grow(Layout(stage.index, stage.known, stage.total, stage.plan))
-        with self.engine.seeded("learn"):
-            self.method.learn(stage)
+        try:
+            self._grow(Layout(stage.index, stage.known, stage.total, stage.plan))
+            with self.engine.seeded("learn"):
+                self.method.learn(stage)
+        except torch.OutOfMemoryError:
+            message = f"{self.engine.device} has too little free memory for {self.method.name}."
+            raise CambiumError(message) from None
         self.method.eval()
         for name, tensor in self.method.state_dict().items():
             if tensor.is_floating_point() and not tensor.isfinite().all():

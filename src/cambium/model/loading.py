@@ -82,8 +82,13 @@ def _backbone(
         raise CambiumError(
             "The model is damaged: it has neither weights nor their name on the hub."
         )
+    elif weights:
+        from cambium.nets.building import read_weights
+
+        given = read_weights(Path(weights))
+        backbone = Backbone.from_weights(saved.architecture, given, saved.size, saved.hub_name)
     else:
-        backbone = Backbone.open(saved.hub_name, Path(weights) if weights else None, saved.size)
+        backbone = Backbone.open(saved.hub_name, size=saved.size)
     if backbone.description.fingerprint != saved.fingerprint:
         raise CambiumError(
             f"These weights of {backbone.name} are not those that the model was learnt on. "

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from cambium.errors import CambiumError, UnsuitableError
-from cambium.nets.locating import Architecture, foreign_source, is_local, locate
+from cambium.nets.locating import Architecture, is_local, is_users_own, locate
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
 from cambium.store import fingerprints
@@ -37,8 +37,6 @@ class Description(BaseModel):
     """The name to download it by; None for weights from a local file."""
     fingerprint: str
     """Of the checkpoint's tensors."""
-    source: str | None
-    """A hash of the code of an architecture that is not timm's own."""
     size: int
     """The side of the input in pixels."""
     width: int
@@ -51,6 +49,15 @@ class _Remembered(BaseModel):
     description: Description
     path: Path
     stamp: tuple[int, ...]
+
+    def read(self) -> Weights:
+        from cambium.nets.building import read_weights
+
+        weights = read_weights(self.path)
+        touched = _stamp(self.path) != self.stamp
+        if touched and fingerprints.of_tensors(weights) != self.description.fingerprint:
+            raise CambiumError(f"The weights in {self.path} have changed while in use.")
+        return weights
 
 
 class Backbone:
@@ -68,27 +75,27 @@ class Backbone:
     def open(cls, name: str, weights: Path | None = None, size: int | None = None) -> Self:
         """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
         local = is_local(name) or weights is not None
-        # A folder's config.json may change without its weights, so folders are not remembered.
-        request = [
-            name,
-            weights and str(weights.resolve()),
-            size,
-            version("timm"),
-            foreign_source(name),
-        ]
+        request = [name, weights and str(weights.resolve()), size, version("timm")]
         memo = cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         with contextlib.suppress(OSError, ValidationError):
             known = _Remembered.model_validate_json(memo.read_bytes())
-            if not is_local(name) and known.stamp == _stamp(known.path):
-                return cls(known.description, partial(_read, known.path, known.stamp))
+            # A folder's config.json, like a user's code, may change without the weights.
+            if not (is_local(name) or is_users_own(name)) and known.stamp == _stamp(known.path):
+                return cls(
+                    known.description, cache(lambda: _owned(known.read())) if local else known.read
+                )
+        from cambium.nets.building import read_weights
+
         architecture, path = locate(name, weights)
         path, stamp = path.absolute(), _stamp(path)
         exact = name if name.startswith("hf-hub:") else architecture.name
-        built = cls.from_weights(architecture, _read(path, stamp), size, None if local else exact)
-        built.weights = partial(_read, path, stamp)
+        tensors = _owned(read_weights(path)) if local else read_weights(path)
+        built = cls.from_weights(architecture, tensors, size, None if local else exact)
+        known = _Remembered(description=built.description, path=path, stamp=stamp)
+        if not local:  # local weights stay in memory: saving must not depend on their file
+            built.weights = known.read
         with contextlib.suppress(OSError):  # a read-only cache only costs time
-            remembered = _Remembered(description=built.description, path=path, stamp=stamp)
-            write_atomically(memo, remembered.model_dump_json().encode())
+            write_atomically(memo, known.model_dump_json().encode())
         return built
 
     @classmethod
@@ -102,18 +109,17 @@ class Backbone:
         from cambium.nets.building import build
 
         size = size or architecture.view.size
-        net = build(architecture, weights, size)
         try:
+            net = build(architecture, weights, size)
             with torch.no_grad():
                 width = net.model(torch.zeros(1, 3, size, size)).shape[1]
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             message = f"{architecture.name} cannot take RGB images of {size} pixels: {error}"
             raise CambiumError(message) from error
         description = Description(
             architecture=architecture,
             hub_name=hub_name,
             fingerprint=fingerprints.of_tensors(weights),
-            source=foreign_source(architecture.name),
             size=size,
             width=width,
             depth=len(net.model.blocks) if isinstance(net, ViT) else None,
@@ -155,14 +161,11 @@ class Backbone:
         return copy.deepcopy(self.net).requires_grad_(True)
 
 
+def _owned(weights: Weights) -> Weights:
+    """safetensors maps the file, which its owner may overwrite."""
+    return {name: tensor.clone() for name, tensor in weights.items()}
+
+
 def _stamp(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _read(path: Path, stamp: tuple[int, ...]) -> Weights:
-    from cambium.nets.building import read_weights
-
-    if not path.is_file() or _stamp(path) != stamp:
-        raise CambiumError(f"The weights file {path} was changed or removed while in use.")
-    return read_weights(path)

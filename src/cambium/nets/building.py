@@ -19,9 +19,11 @@ from cambium.nets.vit import ViT
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A safetensors file, or a torch checkpoint that holds nothing but tensors and plain data."""
+    if not path.is_file():
+        raise CambiumError(f"There is no weights file {path}.")
     try:
         found = timm.models.load_state_dict(str(path), weights_only=True)
-        tensors = {name: value for name, value in found.items() if isinstance(value, Tensor)}
+        tensors = {name: t for name, t in found.items() if isinstance(t, Tensor)}
     except Exception as error:  # torch's unpickler raises many types on other files
         raise CambiumError(
             f"{path} is not a safetensors file or a torch state dict ({type(error).__name__})."
@@ -32,6 +34,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) -> Net:
     """The frozen net without its classifier, for inputs of this size."""
     model = _create(architecture)
+    if not model.num_classes:  # self-supervised, but a checkpoint may have been given one
+        model.reset_classifier(1)
     with_classifier = set(model.state_dict())
     model.reset_classifier(0)
     expected = model.state_dict()

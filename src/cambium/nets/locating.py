@@ -1,7 +1,5 @@
 """From what a user calls a backbone to an architecture and a file of weights."""
 
-import hashlib
-import inspect
 import json
 import sys
 from pathlib import Path
@@ -50,18 +48,15 @@ def is_local(backbone: str) -> bool:
     return path.name != backbone or path.is_file() or (path / "config.json").is_file()
 
 
-def foreign_source(name: str) -> str | None:
-    """For an architecture that a user has registered with timm, a hash of the file defining it."""
+def is_users_own(name: str) -> bool:
+    """True for an architecture that a user has registered with timm.
+
+    Its code can change under the same name and weights, so nothing about it is cached.
+    """
     timm, base = sys.modules.get("timm"), name.partition(".")[0]
     if timm is None or not timm.is_model(base):
-        return None
-    create = timm.models.model_entrypoint(base)
-    if create.__module__.startswith("timm."):
-        return None
-    path = Path(inspect.getfile(create))
-    return hashlib.sha256(
-        path.read_bytes() if path.is_file() else create.__code__.co_code
-    ).hexdigest()
+        return False
+    return not timm.models.model_entrypoint(base).__module__.startswith("timm.")
 
 
 def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
