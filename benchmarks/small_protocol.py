@@ -7,6 +7,8 @@ Finished runs in --out are not repeated, and an interrupted one resumes.
 
 import argparse
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import CAMBIUM, link_subset, measure
@@ -16,7 +18,7 @@ BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 MOST_EPOCHS, EXEMPLARS_PER_CLASS = 5, 20
 
 
-def run(method, data, out):
+def run(method, data, out, threads):
     recipe = [*CAMBIUM, "run", "--config", RECIPES / f"{method}.toml"]
     published = json.loads(measure(*recipe, "--dry-run").output)["settings"]
     changes = {
@@ -28,7 +30,8 @@ def run(method, data, out):
         changes["memory_per_class"] = EXEMPLARS_PER_CLASS
     flags = [flag for key, value in changes.items() for flag in ("--set", f"{key}={value}")]
     protocol = ["--init-cls", 5, "--increment", 5, "--seed", 1993, "--shuffle", "--no-cache"]
-    measure(*recipe, "--data", data, "--backbone", BACKBONE, *protocol, *flags, "--out", out)
+    places = ["--data", data, "--backbone", BACKBONE, "--out", out]
+    measure(*recipe, *places, *protocol, *flags, OMP_NUM_THREADS=str(threads))
 
 
 def row(method, result):
@@ -45,15 +48,21 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--methods", nargs="+", default=sorted(p.stem for p in RECIPES.iterdir()))
     parser.add_argument("--out", type=Path, default=Path("runs/small-protocol"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, sharing the cores")
     arguments = parser.parse_args()
     data = link_subset(arguments.data, arguments.out / "data", classes=20, train=100, test=50)
     print("| Method | Average / final | Other scores | Forgetting | Seconds | GB |")
     print("|---|---|---|---|---|---|")
-    for method in arguments.methods:
+
+    def finished(method):
         results = arguments.out / method / "results.json"
         if not results.exists():
-            run(method, data, results.parent)
-        print(row(method, json.loads(results.read_text())), flush=True)
+            run(method, data, results.parent, max(1, os.cpu_count() // arguments.jobs))
+        return row(method, json.loads(results.read_text()))
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        for line in pool.map(finished, arguments.methods):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

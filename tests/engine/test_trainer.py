@@ -1,4 +1,5 @@
 import copy
+import time
 
 import pytest
 import torch
@@ -137,6 +138,22 @@ def test_the_seed_alone_decides_and_the_callers_generator_is_untouched():
 
     assert torch.equal(trained(1, workers=1), trained(2, workers=4))
     assert not torch.equal(trained(1), trained(1, seed=5))
+
+
+@pytest.mark.parametrize("threads", [2, 4])
+def test_pieces_in_streams_draw_the_same_dropout_as_one_after_another(threads):
+    engine, net, images = setup(nn.Dropout(), micro_batch=2)
+    batch, before, found = engine.batch(images), torch.get_num_threads(), []
+
+    def slow_first_piece(piece):
+        time.sleep(0.05 * (piece.images.ids[0] == images.ids[0]))
+        return loss_of(net)(piece)
+
+    for count in (1, threads):
+        torch.set_num_threads(count)
+        found.append(Trainer(engine, net, Training()).gradients(slow_first_piece, batch).tensors)
+    torch.set_num_threads(before)
+    assert_close(*found)
 
 
 def test_momentum_survives_saving_and_growth():

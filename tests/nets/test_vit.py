@@ -147,10 +147,12 @@ def test_blocks_attention_and_both_ends_can_be_replaced():
     close(found, model(pixels))
 
 
-def test_gradients_pass_through_frozen_layers():
+@pytest.mark.parametrize("trained", ["nothing", "bias", ""])
+def test_gradients_equal_timms(trained):
     net, model, pixels = make()
-    pixels.requires_grad_()
-    ours, theirs = (torch.autograd.grad(f(pixels).square().sum(), pixels) for f in (net, model))
+    inputs = [pixels, *(p for name, p in model.named_parameters() if trained in name)]
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    ours, theirs = (torch.autograd.grad(f(pixels).square().sum(), inputs) for f in (net, model))
     close(ours, theirs)
 
 
@@ -166,6 +168,8 @@ def test_packed_weights_follow_changes_and_are_never_saved():
     names = set(net.state_dict())
     net(pixels)
     model.blocks[0].mlp.fc1.weight.mul_(2)
+    close(net(pixels), model(pixels))
+    model.blocks[0].mlp.fc2.weight.data.mul_(2)
     close(net(pixels), model(pixels))
     close(copy.deepcopy(net)(pixels), model(pixels))
     assert set(net.state_dict()) == names

@@ -136,7 +136,7 @@ class Features:
             return self._pretrained[encoder, view]
         # The entry holds the tensors, so that no new tensor can take the place of one of them.
         tensors = [*encoder.parameters(), *encoder.buffers()]
-        stamp = (view, [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in tensors])
+        stamp = (view, [(id(tensor), kernels.stamp(tensor)) for tensor in tensors])
         if encoder not in self._modules or self._modules[encoder].stamp != stamp:
             self._modules[encoder] = _Remembered(stamp, tensors, FeatureTable())
         return self._modules[encoder].table

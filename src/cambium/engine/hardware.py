@@ -1,7 +1,10 @@
 """Which device to use, and which precision it is fast at."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, Self
 
 import torch
@@ -35,6 +38,18 @@ class Hardware:
     def training_dtype(self) -> torch.dtype:
         """Gradients underflow in fp16, so GPUs without bf16 train in fp32."""
         return torch.float32 if self.precision == "fp16" else self.dtype
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Has glibc reuse a training step's gigabyte of buffers instead of returning it every time.
+
+    Mapping the pages anew costs a tenth of the step. The setting holds for the whole process.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _device(name: str) -> torch.device:

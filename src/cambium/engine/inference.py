@@ -10,6 +10,7 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.engine.hardware import Hardware
 from cambium.engine.loading import ahead, decode_batch, to_batch
+from cambium.engine.streams import in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 
@@ -18,7 +19,6 @@ Result = TypeVar("Result")
 # Pixels in a batch. On a CPU the activations of four 224-pixel images stay in the cache.
 CPU_PIXELS = 4 * 224**2
 GPU_PIXELS = 128 * 224**2
-MAX_STREAMS = 8  # more would queue for the interpreter lock
 
 
 def over_batches(
@@ -47,32 +47,9 @@ def over_batches(
         first, second = slice(rows.start, rows.start + half), slice(rows.start + half, rows.stop)
         return compute(first, decoded[:half]) + compute(second, decoded[half:])
 
-    if len(batches) == 1:
-        yield from compute(*decode(batches[0]))
-    elif on_cpu:
-        for results in _in_streams(lambda rows: compute(*decode(rows)), batches, workers):
+    if on_cpu:  # each stream decodes for itself, so none waits for a decoder
+        for results in in_streams(lambda rows: compute(*decode(rows)), batches):
             yield from results
     else:
         for decoded in ahead(decode, batches, workers):
             yield from compute(*decoded)
-
-
-def _in_streams(
-    function: Callable[[slice], Result], batches: list[slice], workers: int
-) -> Iterator[Result]:
-    """Shares the cores among independent streams, each of which decodes and computes.
-
-    Unlike threads within an operator, streams never wait for each other or for the decoder.
-    """
-    threads = torch.get_num_threads()
-    streams = max(1, min(threads, workers, MAX_STREAMS, len(batches)))
-
-    def in_stream(rows: slice) -> Result:
-        if torch.get_num_threads() != threads // streams:
-            torch.set_num_threads(threads // streams)
-        return function(rows)
-
-    try:
-        yield from ahead(in_stream, batches, streams)
-    finally:
-        torch.set_num_threads(threads)  # the streams' setting is also the default of new threads

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -46,13 +46,12 @@ def has_onednn() -> bool:
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     """`layer(x)`, then the exact GELU if asked for."""
     dtype = _dtype.get()
-    trains = torch.is_grad_enabled() and any(p.requires_grad for p in layer.parameters())
-    if trains or not _can_pack(x.device.type, dtype):
+    if not _can_pack(x.device.type, dtype):
         y = layer(x)
-    elif torch.is_grad_enabled() and x.requires_grad:
-        y = _ThroughFrozen.apply(x.to(dtype), _packed(layer, dtype))
+    elif torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
+        y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))
     else:
-        return _packed(layer, dtype).forward(x.to(dtype), gelu)
+        return _packed(layer, dtype).forward(x.to(dtype), layer.bias, gelu)
     return F.gelu(y) if gelu else y
 
 
@@ -78,43 +77,57 @@ def _can_pack(device_type: str, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def stamp(tensor: Tensor) -> tuple[object, ...]:
+    """Changes when the tensor does. Writes through `.data` show only in the sampled values."""
+    flat = tensor.detach().reshape(-1)
+    return tensor.data_ptr(), tensor._version, flat[:: len(flat) // 8 + 1].tolist()
+
+
 class _Packed:
-    """A layer's weights in oneDNN's blocked layout. Derived, so never saved or copied."""
+    """A weight in oneDNN's blocked layout. Derived, so never saved or copied."""
 
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
-        self.stamp, self.dtype = _stamp(layer, dtype), dtype
-        self.source = layer.weight.detach()
-        self.weight = self._pack(self.source)
-        self.bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.stamp, self.dtype, self.source = stamp(weight), dtype, weight.detach()
+        self._weight = self._pack(self.source.to(dtype))
+        self._transposed: Tensor | None = None
 
-    @cached_property
-    def transposed(self) -> Tensor:
-        return self._pack(self.source.T)
-
-    def forward(self, x: Tensor, gelu: bool = False) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
         fused, algorithm = ("gelu", "none") if gelu else ("none", "")
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, fused, [], algorithm)
+        bias = None if bias is None else bias.to(self.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, bias, fused, [], algorithm)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(gradient, self.transposed, None, "none", [], "")
-
-    def _pack(self, weight: Tensor) -> Tensor:
-        dense = weight.to(self.dtype).contiguous()
-        return torch.ops.mkldnn._reorder_linear_weight(dense, PACKED_ROWS)
-
-
-class _ThroughFrozen(torch.autograd.Function):
-    """A frozen layer between trained ones: it needs neither its input nor a weight gradient."""
+        if self._transposed is None:
+            self._transposed = self._pack(self.source.to(self.dtype).T)
+        return torch.ops.mkldnn._linear_pointwise(gradient, self._transposed, None, "none", [], "")
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: _Packed) -> Tensor:
+    def _pack(weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
+
+
+class _Linear(torch.autograd.Function):
+    """Packed in both directions. A frozen layer keeps no input and gets no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packed: _Packed
+    ) -> Tensor:
         ctx.packed = packed
-        return packed.forward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        return packed.forward(x, bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.packed.backward(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            ctx.packed.backward(gradient) if for_x else None,
+            rows.T @ x.flatten(0, -2) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            None,
+        )
 
 
 _packs: weakref.WeakKeyDictionary[nn.Linear, _Packed] = weakref.WeakKeyDictionary()
@@ -122,10 +135,6 @@ _packs: weakref.WeakKeyDictionary[nn.Linear, _Packed] = weakref.WeakKeyDictionar
 
 def _packed(layer: nn.Linear, dtype: torch.dtype) -> _Packed:
     packed = _packs.get(layer)
-    if packed is None or packed.stamp != _stamp(layer, dtype):
-        packed = _packs[layer] = _Packed(layer, dtype)
+    if packed is None or packed.dtype != dtype or packed.stamp != stamp(layer.weight):
+        packed = _packs[layer] = _Packed(layer.weight, dtype)
     return packed
-
-
-def _stamp(layer: nn.Linear, dtype: torch.dtype) -> tuple[object, ...]:
-    return dtype, *((p.data_ptr(), p._version) for p in (layer.weight, layer.bias) if p is not None)
