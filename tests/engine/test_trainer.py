@@ -142,7 +142,7 @@ def test_the_seed_alone_decides_and_the_callers_generator_is_untouched():
 
 @pytest.mark.parametrize("threads", [2, 4])
 def test_pieces_in_streams_draw_the_same_dropout_as_one_after_another(threads):
-    engine, net, images = setup(nn.Dropout(), micro_batch=2)
+    engine, net, images = setup(nn.Dropout(), micro_batch=3)
     batch, before, found = engine.batch(images), torch.get_num_threads(), []
 
     def slow_first_piece(piece):

@@ -12,7 +12,7 @@ from cambium.engine.core import Engine
 from cambium.engine.encoding import evaluating
 from cambium.engine.hardware import keep_freed_memory
 from cambium.engine.loading import Batch
-from cambium.engine.streams import in_streams, stream_count
+from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 
@@ -49,18 +49,18 @@ class Accumulator:
         norms = _trained_batch_norms(self.module)
         splits = self.engine.device.type == "cpu" and not norms
         while True:
-            size = self._piece or (_cpu_piece(batch) if splits else len(batch))
-            concurrent = splits and not self._draws
-            pieces = [batch[start : start + size] for start in range(0, len(batch), size)]
+            most = CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
+            pieces = [batch[rows] for rows in even_slices(len(batch), self._piece or max(1, most))]
+            largest, concurrent = max(map(len, pieces)), splits and not self._draws
             try:
                 with _training(self.module), self.engine.seeded(*seed):
                     unused = torch.get_rng_state()
                     gradients = self._sum(loss, pieces, norms, concurrent)
                     drew = not torch.equal(unused, torch.get_rng_state())
             except torch.OutOfMemoryError:
-                if len(pieces[0]) == 1:
+                if largest == 1:
                     raise CambiumError("The device has too little memory for one image.") from None
-                self._piece = math.ceil(len(pieces[0]) / 2)
+                self._piece = math.ceil(largest / 2)
                 continue
             if not (drew and concurrent and len(pieces) > 1):
                 return gradients
@@ -92,14 +92,6 @@ class Accumulator:
                     tensors[name] = torch.empty_like(trained[name]).copy_(gradient)
             terms |= {name: terms.get(name, 0) + value for name, value in values.items()}
         return Gradients({n: tensors[n] for n in trained if n in tensors}, terms, images)
-
-
-def _cpu_piece(batch: Batch) -> int:
-    """If the batch must be split, every stream gets as many pieces."""
-    pieces = math.ceil(len(batch) * batch.pixels.shape[2:].numel() / CPU_PIECE_PIXELS)
-    if pieces > 1:
-        pieces += -pieces % stream_count()
-    return math.ceil(len(batch) / pieces)
 
 
 def _trained_batch_norms(module: nn.Module) -> list[nn.Module]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.engine.hardware import Hardware
 from cambium.engine.loading import ahead, decode_batch, to_batch
-from cambium.engine.streams import in_streams
+from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 
@@ -27,7 +27,7 @@ def over_batches(
     """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order."""
     on_cpu = hardware.device.type == "cpu"
     size = max(1, min(512, (CPU_PIXELS if on_cpu else GPU_PIXELS) // images.view.size**2))
-    batches = [slice(at, min(at + size, len(images))) for at in range(0, len(images), size)]
+    batches = even_slices(len(images), size)
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_batch(images.subset(rows))

@@ -3,6 +3,7 @@
 Threads within an operator wait for each other after every call; streams never do.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -18,6 +19,14 @@ MAX_STREAMS = 8  # more would queue for the interpreter lock
 
 def stream_count() -> int:
     return min(torch.get_num_threads(), MAX_STREAMS)
+
+
+def even_slices(count: int, most: int) -> list[slice]:
+    """Slices of at most `most` rows. If there are several, every stream gets an equal share."""
+    slices = math.ceil(count / most)
+    if slices > 1:
+        slices = min(count, slices + -slices % stream_count())
+    return [slice(count * i // slices, count * (i + 1) // slices) for i in range(slices)]
 
 
 def in_streams(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:

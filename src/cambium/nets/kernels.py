@@ -66,7 +66,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     # Softmax ignores a shift of the keys, and centred keys give small scores that bf16 holds well.
     k = k.contiguous()
-    weights = (q * q.shape[-1] ** -0.5) @ (k - k.mean(-2, keepdim=True)).transpose(-1, -2)
+    centred = k - k.mean(-2, keepdim=True).detach()
+    weights = (q * q.shape[-1] ** -0.5) @ centred.transpose(-1, -2)
     return weights.softmax(-1) @ v
 
 
