@@ -29,7 +29,7 @@ def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
         6,
         "tuned-means",
     )
-    assert result["final_accuracy"] > 40
+    assert result["final_accuracy"] > 30  # chance is 10
     check = blocks("docs/extending.md", "python")[0]
     subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
 

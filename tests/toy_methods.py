@@ -21,8 +21,9 @@ class Adapted(nn.Module):
         self.backbone = backbone
         width = backbone.width
         self.adapter = nn.Sequential(
-            nn.Linear(width, 4), nn.ReLU(), nn.Dropout(0.1), nn.Linear(4, width)
+            nn.Linear(width, 4), nn.ReLU(), nn.Dropout(0.1), nn.Linear(4, width, bias=False)
         )
+        nn.init.zeros_(self.adapter[-1].weight)
 
     def forward(self, pixels):
         inserted = {self.backbone.depth - 2: BlockInsertions(adapter=self.adapter)}

@@ -87,7 +87,7 @@ def test_a_batch_that_runs_out_of_memory_is_split():
 
 
 def test_batch_wide_choices_are_made_before_splitting():
-    engine, net, images = setup(micro_batch=2)
+    engine, net, images = setup(micro_batch=3)
     seen = []
 
     def loss(batch):
@@ -97,7 +97,8 @@ def test_batch_wide_choices_are_made_before_splitting():
     Trainer(engine, net, Training(batch_size=6)).fit(
         loss, images, lambda batch: batch.with_extras(size=torch.full((6,), len(batch)))
     )
-    assert seen == [[6, 6]] * 6
+    assert max(map(len, seen)) <= 3
+    assert [size for piece in seen for size in piece] == [6] * 12
 
 
 def test_frozen_batch_norm_keeps_its_statistics_and_trained_sees_whole_batches():
