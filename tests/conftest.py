@@ -1,11 +1,15 @@
 import os
+import sys
 
 import pytest
 import safetensors.torch
+import timm
 import torch
-from helpers import TINY_VIT, digits, write_folders
+from helpers import TINY_VIT, digits, small_model, write_folders
+from sklearn.linear_model import LogisticRegression
 
 from cambium import Model
+from cambium.cli.main import main
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,3 +47,32 @@ def weights_file(tiny_weights, tmp_path):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process; gives its exit status or message, and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cambium", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def digit_classifier(tmp_path_factory):
+    """A folder as timm saves it: ViT-Tiny with a head trained on 0 and 1 at 64 pixels."""
+    engine, images = small_model().engine, digits([0, 1], slice(30))
+    features = engine.features(images.with_view(engine.view))
+    fitted = LogisticRegression().fit(features, images.labels)
+    net = timm.create_model(TINY_VIT, pretrained=True, num_classes=1)
+    net.head.load_state_dict(
+        {"weight": torch.tensor(fitted.coef_), "bias": torch.tensor(fitted.intercept_)}
+    )
+    folder = tmp_path_factory.mktemp("classifier")
+    timm.models._hub.save_for_hf(net, folder, {"label_names": ["0", "1"]}, safe_serialization=True)
+    return folder

@@ -3,16 +3,19 @@ from functools import cache
 
 import numpy as np
 from PIL import Image
+from torch.testing import assert_close
 
-from cambium import Model
+from cambium import Model, defaults
+from cambium.data.images import ImageSet
 from cambium.data.named.digits import Digits
 from cambium.methods import registry
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}
+SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
 
 
-def small_model(method="lda", **options):
+def small_model(method=defaults.METHOD, **options):
     return Model(method, **SMALL | options)
 
 
@@ -42,6 +45,36 @@ def write_folders(root, images):
         folder.mkdir(parents=True, exist_ok=True)
         source.open().save(folder / f"{row:03d}.png")
     return root
+
+
+def learnt(*sets, method=defaults.METHOD, **options):
+    model = small_model(method, **options)
+    for images in sets:
+        model.learn(images)
+    return model
+
+
+def assert_same_model(found, expected):
+    """Equal in their photos, their scores and their calibration, whatever their class order."""
+    assert found.photos == expected.photos
+    test, columns = digits(range(6), slice(40, 44)), [*map(found.classes.index, expected.classes)]
+    ours, theirs = (model.scores(test)["head"] for model in (found, expected))
+    assert_close(ours[:, columns], theirs, atol=1e-4 * float(theirs.abs().max()), rtol=0)
+    if len(found.ledger):
+        ours, theirs = found.calibration, expected.calibration
+        assert_close(
+            (ours.temperature, ours.tops), (theirs.temperature, theirs.tops), atol=1e-3, rtol=2e-3
+        )
+
+
+def renamed(images, *classes):
+    """The same images with these names for their classes, in order."""
+    names = dict(zip(images.present, classes, strict=True))
+    return ImageSet.from_names(images.sources, [names[label] for label in images.labels])
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 def noise(seed=0, shape=(12, 16, 3)):

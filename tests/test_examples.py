@@ -8,7 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helpers import TINY_VIT, digits, write_folders
+import pytest
+import timm
+import torch
+from helpers import TINY_VIT, digits, renamed, write_folders
+
+import cambium
+from cambium import defaults
+from cambium.model.options import ModelOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,11 +41,77 @@ def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
     subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
 
 
-def test_the_readmes_python(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write_folders(tmp_path / "photos/pets", digits([0, 1], slice(5)))
-    write_folders(tmp_path / "photos/big-cats", digits([4, 7], slice(5)))
-    digits([4], slice(1)).sources[0].open().save("zoo.jpg", quality=100)
-    code = blocks("README.md", "python")[0]
-    exec(code.replace("vit_base_patch16_224.augreg_in21k", TINY_VIT), {})
-    assert "Prediction(label='4'" in capsys.readouterr().out
+@pytest.fixture
+def follow(cli, monkeypatch, capsys):
+    """Runs a page's `cambium` commands, then its Python, with a small default backbone."""
+    parse = ModelOptions.parse
+
+    def with_small_default(values, owner):
+        small = {"backbone": TINY_VIT, "image_size": 64}
+        return parse(
+            values | small if values.get("backbone") == defaults.BACKBONE else values, owner
+        )
+
+    monkeypatch.setattr(ModelOptions, "parse", with_small_default)
+
+    def run(page, languages=("sh", "python")):
+        printed = []
+        for line in "".join(blocks(page, "sh") * ("sh" in languages)).splitlines():
+            if line:
+                status, output = cli(*shlex.split(line, comments=True)[1:])
+                assert status == 0, f"{line}\n{output}"
+                printed.append(output)
+        for code in blocks(page, "python"):
+            exec(code, {})
+            printed.append(capsys.readouterr().out)
+        return printed
+
+    return run
+
+
+def photos(folder, rows, **classes):
+    write_folders(Path(folder), renamed(digits(classes.values(), rows), *classes))
+
+
+def photo(name, digit):
+    digits([digit], slice(5, 6)).sources[0].open().save(name, quality=100)
+
+
+def test_the_readmes_python(follow):
+    photos("photos/pets", slice(5), cat=0, dog=1)
+    photos("photos/big-cats", slice(9), tiger=4, lion=7)
+    photo("zoo.jpg", 4)
+    assert "Prediction(label='tiger'" in follow("README.md", ["python"])[0]
+
+
+def test_the_shops_guide(follow):
+    photos("photos", slice(20), apples=0, milk=1, cola=4)
+    photos("checks", slice(20, 30), apples=0, milk=1, cola=4)
+    photos("delivery", slice(20), **{"oat-milk": 6})
+    photo("till.jpg", 6)
+    printed = follow("docs/guide-shop.md")
+    assert "Check passed" in printed[3]
+    assert printed[4].splitlines()[1].split()[:2] == ["till.jpg", "oat-milk"]
+    assert cambium.load("till-model").classes == ["apple-gala", "milk", "oat-milk"]
+    assert printed[-2].startswith("oat-milk")
+    assert "Prediction(label='oat-milk'" in printed[-1]
+
+
+def test_the_classifiers_guide(follow):
+    net = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=2)
+    torch.save(net.state_dict(), "pets.pth")
+    Path("labels.txt").write_text("cat\ndog\n")
+    photos("big-cats", slice(9), tiger=4, lion=7)
+    photo("zoo.jpg", 4)
+    printed = follow("docs/guide-classifier.md")
+    assert printed[1].split()[4] in ("cat", "dog")
+    assert printed[3].splitlines()[1].split()[1] == "tiger"
+    assert "Prediction(label='tiger'" in printed[4]
+
+
+def test_the_sites_guide(follow):
+    photos("photos-north", slice(5), fern=0, moss=1)
+    photos("photos-south", slice(5, 9), moss=1, reed=2)
+    printed = follow("docs/guide-sites.md")
+    assert "3 classes, 18 photos" in printed[4]
+    assert printed[-1] == "{'fern': 5, 'moss': 9, 'reed': 4}\n"

@@ -61,3 +61,9 @@ def test_metrics_agree_with_scikit_learn(seed, sizes):
     balanced = balanced_accuracy_score(labels, scores.argmax(1))
     assert found.per_class_mean == pytest.approx(100 * balanced)
     assert found.top1 <= min(found.task_accuracy, 100 - found.inter_task_confusion) + 1e-9
+
+
+def test_calibration_error_by_hand():
+    confidences, right = np.array([1.0, 0.96, 0.5, 0.5, 0.7]), np.array([1, 0, 1, 0, 1], bool)
+    # The bins: |1 - 1.96| for the first two, 0 for the next two, and 0.3 for the last.
+    assert metrics.calibration_error(confidences, right) == pytest.approx(100 * 1.26 / 5)

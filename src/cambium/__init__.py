@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, RejectedError
 
 if TYPE_CHECKING:
     from cambium.data.named import register_dataset
@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from cambium.methods.base import Method, StreamMethod
     from cambium.methods.registry import register
     from cambium.model import Model, Prediction, load
+    from cambium.service.evaluating import calibrate, evaluate
+    from cambium.service.exporting import export
+    from cambium.service.history import history, info, purge, rollback
+    from cambium.service.importing import from_classifier
+    from cambium.service.merging import merge, share
+    from cambium.service.updating import editing, learn
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,13 +25,26 @@ __all__ = [
     "Method",
     "Model",
     "Prediction",
+    "RejectedError",
     "StreamMethod",
     "View",
+    "calibrate",
+    "editing",
+    "evaluate",
+    "export",
+    "from_classifier",
+    "history",
+    "info",
+    "learn",
     "load",
+    "merge",
+    "purge",
     "register",
     "register_dataset",
+    "rollback",
     "run",
     "run_seeds",
+    "share",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -35,11 +54,23 @@ _HOMES = {
     "Prediction": "model",
     "StreamMethod": "methods.base",
     "View": "data.view",
+    "calibrate": "service.evaluating",
+    "editing": "service.updating",
+    "evaluate": "service.evaluating",
+    "export": "service.exporting",
+    "from_classifier": "service.importing",
+    "history": "service.history",
+    "info": "service.history",
+    "learn": "service.updating",
     "load": "model",
+    "merge": "service.merging",
+    "purge": "service.history",
     "register": "methods.registry",
     "register_dataset": "data.named",
+    "rollback": "service.history",
     "run": "experiments.runner",
     "run_seeds": "experiments.runner",
+    "share": "service.merging",
 }
 
 

@@ -1,5 +1,6 @@
 """Defaults that the Python API and the command line share."""
 
-METHOD = "lda"
+METHOD = "whitened-cosine"
 BACKBONE = "vit_base_patch16_224.augreg_in21k"
 SEED = 1993
+FALSE_REJECTIONS = 0.05

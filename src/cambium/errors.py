@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 
 class CambiumError(Exception):
@@ -10,6 +12,28 @@ class CambiumError(Exception):
 
 class UnsuitableError(CambiumError):
     """A method declines a request before doing any work."""
+
+
+class RejectedError(CambiumError):
+    """An update failed its check, and was not saved. `report` says what it would have changed."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class DamagedError(CambiumError):
+    """`path` is a file of a model that is missing, or not as it was written."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return (
+            f"{self.path} is missing or damaged. Restore it from a copy, or return to an intact "
+            f"version with: cambium rollback {self.path.parent.parent}"
+        )
 
 
 class UnreadableImagesError(CambiumError):
@@ -37,3 +61,7 @@ def some(items: Sequence[str], limit: int = 5) -> str:
     """The first few items, and how many were left out."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

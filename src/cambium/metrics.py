@@ -42,13 +42,13 @@ def evaluate(scores: np.ndarray, labels: np.ndarray, totals: Sequence[int]) -> E
     per_class = _grouped(right, labels, totals[-1])
     confusion = np.bincount(true_stage * stages + predicted_stage, minlength=stages**2)
     return Evaluation(
-        top1=_percent(right),
-        top5=_percent(beaten_by.sum(1) < 5),
+        top1=percent(right),
+        top5=percent(beaten_by.sum(1) < 5),
         per_class_mean=mean(per_class),
-        old=_percent(right[true_stage < stages - 1]),
-        new=_percent(right[true_stage == stages - 1]),
-        inter_task_confusion=_percent(true_stage != predicted_stage),
-        task_accuracy=_percent(~beaten_in_stage),
+        old=percent(right[true_stage < stages - 1]),
+        new=percent(right[true_stage == stages - 1]),
+        inter_task_confusion=percent(true_stage != predicted_stage),
+        task_accuracy=percent(~beaten_in_stage),
         by_stage=_grouped(right, true_stage, stages),
         per_class=per_class,
         stage_confusion=confusion.reshape(stages, stages).tolist(),
@@ -80,7 +80,7 @@ def _histories(matrix: Matrix) -> list[list[float]]:
     return [known for column in columns if (known := [a for a in column if a is not None])]
 
 
-def _percent(hits: np.ndarray) -> Percent:
+def percent(hits: np.ndarray) -> Percent:
     return 100 * int(hits.sum()) / len(hits) if len(hits) else None
 
 
@@ -88,3 +88,11 @@ def _grouped(hits: np.ndarray, groups: np.ndarray, count: int) -> list[Percent]:
     sizes = np.bincount(groups, minlength=count).tolist()
     found = np.bincount(groups[hits], minlength=count).tolist()
     return [100 * hit / size if size else None for hit, size in zip(found, sizes, strict=True)]
+
+
+def calibration_error(confidences: np.ndarray, right: np.ndarray, bins: int = 15) -> Percent:
+    """Σ_b (n_b / n) |accuracy_b - confidence_b| over equal bins (Guo et al., 2017, eq. 3)."""
+    if not len(right):
+        return None
+    owners = np.clip(np.ceil(confidences * bins).astype(int) - 1, 0, bins - 1)
+    return 100 * float(np.abs(np.bincount(owners, right - confidences)).sum()) / len(right)

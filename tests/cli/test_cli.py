@@ -3,26 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import TINY_VIT
+from helpers import SMALL_FLAGS as SMALL
 from PIL import Image
-
-from cambium.cli.main import main
-
-SMALL = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
-
-
-@pytest.fixture
-def cambium(monkeypatch, capsys, tmp_path):
-    """Runs the command in this process; gives its exit status or message, and its output."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["cambium", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().out
-
-    return call
 
 
 def test_help_imports_nothing_heavy():
@@ -34,8 +16,8 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "matplotlib"}
 
 
-def test_a_run_prints_its_table_and_saves_its_files(cambium, digit_folders, tmp_path):
-    status, output = cambium("run", "--data", digit_folders, "--increment", 4, *SMALL)
+def test_a_run_prints_its_table_and_saves_its_files(cli, digit_folders, tmp_path):
+    status, output = cli("run", "--data", digit_folders, "--increment", 4, *SMALL)
     (folder,) = (tmp_path / "runs").iterdir()
     result = json.loads((folder / "results.json").read_text())
     assert status == 0
@@ -46,19 +28,19 @@ def test_a_run_prints_its_table_and_saves_its_files(cambium, digit_folders, tmp_
         assert plot.size == (900, 600)
 
 
-def test_flags_override_the_config(cambium, digit_folders, tmp_path):
+def test_flags_override_the_config(cli, digit_folders, tmp_path):
     recipe = "method = 'simplecil'\r\nstage_sizes = [6]\r\nseed = 5\r\n[settings]\r\nscale = 2\r\n"
     (tmp_path / "r.toml").write_bytes(f"\ufeffdata = '{digit_folders}'\r\n{recipe}".encode())
     flags = ["--increment", 1, "--seed", "1,2", "--class-order", "5, 3", "--set", "scale=3"]
-    _, output = cambium("run", "--config", "r.toml", "--format", "json", *flags, *SMALL)
+    _, output = cli("run", "--config", "r.toml", "--format", "json", *flags, *SMALL)
     first, second = (json.loads(line)["settings"] for line in output.splitlines())
     assert (first["method"], first["hyperparameters"]) == ("simplecil", {"scale": 3})
     assert (first["stage_sizes"], first["class_order"], second["seed"]) == ([1, 1], ["5", "3"], 2)
 
 
-def test_a_method_comes_from_a_users_file(cambium, digit_folders, tmp_path):
+def test_a_method_comes_from_a_users_file(cli, digit_folders, tmp_path):
     (tmp_path / "mine.py").write_text("from cambium.methods.lda import LDA\nclass Mine(LDA): ...")
-    status, output = cambium("run", "--method", "mine.py:Mine", "--data", digit_folders, *SMALL)
+    status, output = cli("run", "--method", "mine.py:Mine", "--data", digit_folders, *SMALL)
     assert (status, output.split()[0]) == (0, "user.Mine")
 
 
@@ -71,22 +53,22 @@ def test_a_method_comes_from_a_users_file(cambium, digit_folders, tmp_path):
         (["--data", "digits", "--seed", "x"], "seed = 'x'"),
         (["--data", "digits", "--seed", "1,1"], "different seeds"),
         (["--data", "digits", "--precision", "fp8"], "'auto', 'fp32' or 'bf16'"),
-        (["--data", "digits", "--set", "lr=1"], "lda has no setting 'lr'"),
+        (["--data", "digits", "--set", "lr=1"], "whitened-cosine has no setting 'lr'"),
         (["--data", "digits", "--stage-sizes", "5,5", "--increment", "2"], "either"),
     ],
 )
-def test_bad_input_ends_with_one_message(cambium, tmp_path, arguments, cause):
-    message, output = cambium("run", *SMALL, *arguments)
+def test_bad_input_ends_with_one_message(cli, tmp_path, arguments, cause):
+    message, output = cli("run", *SMALL, *arguments)
     assert message.startswith("Error: ")
     assert cause in message
     assert (output, list(tmp_path.iterdir())) == ("", [])
 
 
-def test_the_catalogues(cambium, digit_folders, empty_cache):
-    assert "simplecil" in cambium("methods")[1]
-    assert "shrinkage = null" in cambium("methods", "lda")[1]
-    assert "fashion-mnist" in cambium("datasets")[1]
-    cambium("run", "--data", digit_folders, *SMALL)
+def test_the_catalogues(cli, digit_folders, empty_cache):
+    assert "simplecil" in cli("methods")[1]
+    assert "shrinkage = null" in cli("methods", "lda")[1]
+    assert "fashion-mnist" in cli("datasets")[1]
+    cli("run", "--data", digit_folders, *SMALL)
     assert list(empty_cache.rglob("*.safetensors"))
-    assert cambium("cache", "--clear")[0] == 0
+    assert cli("cache", "--clear")[0] == 0
     assert not list(empty_cache.rglob("*.safetensors"))

@@ -177,3 +177,15 @@ def test_a_cpu_without_bf16_gets_fp32(monkeypatch):
 def test_a_device_that_is_not_there_is_refused(device):
     with pytest.raises(CambiumError, match=device):
         Hardware.choose(device)
+
+
+def test_many_small_chunks_are_joined_and_lose_no_row(empty_cache):
+    ids = [number.to_bytes(16) for number in range(100)]
+    for number, image_id in enumerate(ids):
+        table = cache.FeatureTable("key")
+        table.add([image_id], torch.tensor([[float(number)]]))
+        table.flush()
+    assert len(cache.chunk_files()) <= cache.MOST_SMALL_CHUNKS
+    found = cache.FeatureTable("key").find(ids)
+    assert sorted(p for positions, _ in found for p in positions) == list(range(100))
+    assert all(rows[:, 0].tolist() == positions for positions, rows in found)

@@ -32,7 +32,19 @@ def test_lda_scores_are_mahalanobis_distances_with_equal_priors():
     np.testing.assert_allclose(scores - scores[:, :1], expected - expected[:, :1], atol=1e-2)
 
 
-@pytest.mark.parametrize("method", ["lda", "simplecil"])
+def test_whitened_cosines_discount_the_noise_in_each_mean():
+    scores, x, means, test = learnt("whitened-cosine", shrinkage=0.3, scale=1)
+    residuals, centre = x - means[TRAIN.labels], means.sum(0) / 4
+    covariance = residuals.T @ residuals / (43 - 3)
+    precision = np.linalg.inv(shrunk_covariance(covariance, 0.3))
+    a, b = test - centre, means - centre
+    squared = np.diag(b @ precision @ b.T)
+    signal = np.maximum(squared - np.trace(precision @ covariance) / [20, 20, 3], squared / 4)
+    expected = a @ precision @ b.T / np.sqrt(np.outer(np.diag(a @ precision @ a.T), signal))
+    np.testing.assert_allclose(scores, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("method", ["lda", "simplecil", "whitened-cosine", "graft"])
 def test_one_image_a_class_is_enough(method):
     model, images = small_model(method), digits(range(4), slice(1))
     model.learn(images)

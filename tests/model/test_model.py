@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import cambium
 from cambium import CambiumError
 from cambium.methods.lda import LDA
+from cambium.store import fingerprints
 
 TEST = digits(range(4), slice(20, 25))
 
@@ -19,7 +21,8 @@ def edit_record(folder, **changes):
     path = folder / "versions/000001.json"
     manifest = json.loads(path.read_text())
     manifest["record"] |= changes
-    path.write_text(json.dumps(manifest))
+    del manifest["checksum"]
+    path.write_text(json.dumps(manifest | {"checksum": fingerprints.of_json(manifest)}))
 
 
 @pytest.fixture
@@ -37,7 +40,8 @@ def test_new_classes_are_learnt_after_the_old_photos_are_gone(tmp_path):
     shutil.rmtree(tmp_path / "old")
     model = cambium.load(tmp_path / "model")
     update = model.learn(write_folders(tmp_path / "new", digits([0, 1])))
-    assert (update, model.classes) == ((["0", "1"], 20, []), ["2", "3", "0", "1"])
+    assert (update.new_classes, update.images) == (["0", "1"], 20)
+    assert model.classes == ["2", "3", "0", "1"]
     predicted = model.predict(write_folders(tmp_path / "test", TEST))
     assert np.mean([int(p.label) for p in predicted] == TEST.labels) >= 0.7
     assert all(0.25 <= p.confidence <= 1 for p in predicted)
@@ -70,14 +74,14 @@ def test_a_failed_update_leaves_the_model_as_it_was():
         def learn(self, stage):
             super().learn(stage)
             if stage.index:
-                self.head.bias.data[0] = torch.inf
+                self.statistics.sums[0, 0] = torch.nan
 
     model = small_model(Diverges)
     model.learn(digits([0, 1]))
     before = model.scores(TEST)
     with pytest.raises(CambiumError, match="not finite"):
         model.learn(digits([2]))
-    assert model.classes == ["0", "1"]
+    assert (model.photos, len(model.ledger)) == ({"0": 10, "1": 10}, 20)
     assert_close(model.scores(TEST), before, atol=0, rtol=0)
 
 
@@ -107,12 +111,54 @@ def test_loading_never_imports_a_file_that_the_model_names(saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"classes": ["0"]}, {"view": 3}, {"classes": list("012"), "totals": [3]}]
+    "change",
+    [
+        {"classes": ["0"]},
+        {"view": 3},
+        {"classes": list("012"), "photos": [10, 10, 1], "totals": [3]},
+    ],
 )
 def test_a_record_that_does_not_fit_is_refused(saved, change):
     edit_record(saved, **change)
     with pytest.raises(CambiumError, match=r"damaged|does not fit"):
         cambium.load(saved)
+
+
+def test_saving_never_supersedes_a_version_that_it_has_not_seen(saved):
+    first, second = cambium.load(saved), cambium.load(saved)
+    first.learn(digits([2]))
+    assert [first.save(saved), first.save(saved)] == [2, 3]
+    for model in (second, small_model(), cambium.load(saved, ledger=False)):
+        with pytest.raises(CambiumError, match="another model, or has changed"):
+            model.save(saved)
+    assert second.save(saved, overwrite=True) == 4
+
+
+def test_top_k_is_ranked_and_sums_to_one_over_all_classes(saved):
+    (found,) = cambium.load(saved).predict(TEST.sources[0].open(), top_k=5)
+    assert [name for name, _ in found.top] == ["0", "1"]
+    assert (found.confidence, sum(dict(found.top).values())) == (found.top[0][1], pytest.approx(1))
+
+
+def test_the_whole_frame_reaches_the_net():
+    wide = np.zeros((40, 200, 3), np.uint8)
+    wide[:, :20] = 255
+    for whole_frame, brightest in ((False, 0), (True, 255)):
+        view = small_model(whole_frame=whole_frame).engine.view
+        assert np.asarray(view.centre(Image.fromarray(wide))).max() == brightest
+
+
+def test_a_model_of_format_1_opens_whole(tmp_path):
+    model = cambium.load(Path(__file__).parents[1] / "fixtures/format-1", progress=False)
+    assert model.photos == {"zero": 6, "1": 5}
+    assert model.calibration.basis == "cross-validation"
+    predicted = model.predict(digits([0, 1], slice(20, 22)))
+    assert [p.label for p in predicted] == ["zero", "zero", "1", "1"]
+    update = model.learn(digits(range(3), slice(6)))
+    assert (update.images, update.already_learnt, len(update.notes)) == (0, 11, 3)
+    model.remove("1")
+    model.save(tmp_path / "model")
+    assert cambium.load(tmp_path / "model").photos == {"zero": 6}
 
 
 def test_a_model_without_classes_says_so():

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.covariance import oas
+from torch.testing import assert_close
 
 from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk
 
@@ -38,3 +39,22 @@ def test_copies_of_one_feature_have_no_covariance():
     statistics.grow(2)
     statistics.add(torch.randn(2, 5).repeat(3, 1), np.array([0, 1] * 3))
     assert not statistics.covariance.any()
+
+
+def summed(x, labels):
+    statistics = ClassStatistics(x.shape[1], pooled=True)
+    statistics.grow(5)
+    statistics.add(torch.tensor(x), labels)
+    return statistics
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(0, 10**6), st.integers(1, 29))
+def test_subtracting_and_absorbing_equal_summing_directly(seed, cut):
+    rng = np.random.default_rng(seed)
+    x, labels, order = 10 + rng.normal(size=(30, 4)), rng.integers(5, size=30), rng.permutation(5)
+    rest = summed(x, labels)
+    rest.add(torch.tensor(x[cut:]), labels[cut:], sign=-1)
+    assert_close(rest.tensors, summed(x[:cut], labels[:cut]).tensors, atol=1e-9, rtol=0)
+    rest.absorb(summed(x[cut:], np.argsort(order)[labels[cut:]]), torch.tensor(order))
+    assert_close(rest.tensors, summed(x, labels).tensors, atol=1e-9, rtol=0)

@@ -2,36 +2,38 @@ import pytest
 import torch
 
 from cambium import CambiumError
-from cambium.store import versions
+from cambium.store import chunks, versions
 
 
 def commit(folder, value):
     groups = {"state": {"x": torch.tensor([value])}, "same": {"y": torch.ones(3)}}
-    return versions.commit(folder, {"value": value}, groups)
+    split = {name: chunks.split(tensors) for name, tensors in groups.items()}
+    return versions.commit(folder, {"value": value}, split).number
+
+
+def state(folder, version=None):
+    return chunks.join(versions.read(folder, version).groups["state"])["x"]
 
 
 def test_the_last_versions_are_kept_and_share_chunks(tmp_path):
     assert [commit(tmp_path, value) for value in range(7)] == [1, 2, 3, 4, 5, 6, 7]
     assert versions.versions(tmp_path) == [3, 4, 5, 6, 7]
     assert len(list((tmp_path / "chunks").iterdir())) == 5 + 1
-    record, groups = versions.read(tmp_path, 3)
-    assert (record, groups["state"]["x"]) == ({"value": 2}, 2)
+    assert (versions.read(tmp_path, 3).manifest.record, state(tmp_path, 3)) == ({"value": 2}, 2)
 
 
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_save_that_fails_leaves_the_last_version(tmp_path, monkeypatch, failing):
+@pytest.mark.parametrize("failing", [chunks, versions])
+def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch, failing):
     commit(tmp_path, 1)
-    writes, write = iter(range(9)), versions.write_atomically
+    before = sorted(tmp_path.rglob("*"))
 
     def full_disk(path, content):
-        if next(writes) == failing:
-            raise OSError("No space left on device")
-        write(path, content)
+        raise OSError("No space left on device")
 
-    monkeypatch.setattr(versions, "write_atomically", full_disk)
+    monkeypatch.setattr(failing, "write_atomically", full_disk)
     with pytest.raises(OSError, match="No space"):
         commit(tmp_path, 2)
-    assert versions.read(tmp_path)[1]["state"]["x"] == 1
+    assert (state(tmp_path), sorted(tmp_path.rglob("*"))) == (1, before)
 
 
 def test_a_damaged_chunk_is_named_and_saving_again_repairs_it(tmp_path):
@@ -41,7 +43,21 @@ def test_a_damaged_chunk_is_named_and_saving_again_repairs_it(tmp_path):
     with pytest.raises(CambiumError, match=chunk.name):
         versions.read(tmp_path)
     commit(tmp_path, 1)
-    assert versions.read(tmp_path)[1]["state"]["x"] == 1
+    assert state(tmp_path) == 1
+
+
+def test_a_reader_whose_version_is_dropped_gets_the_newest(tmp_path, monkeypatch):
+    commit(tmp_path, 0)
+    read = chunks.read
+
+    def overtaken(folder, digests):
+        monkeypatch.setattr(chunks, "read", read)
+        for value in range(1, 7):
+            commit(tmp_path, value)
+        return read(folder, digests)
+
+    monkeypatch.setattr(chunks, "read", overtaken)
+    assert state(tmp_path) == 6
 
 
 @pytest.mark.parametrize(

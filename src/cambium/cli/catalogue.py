@@ -38,9 +38,9 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Remove all cached features.")] = False,
 ) -> None:
     """Show or clear the feature cache."""
-    from cambium.engine.cache import cap_bytes, chunk_files, features_folder, prune
+    from cambium.engine import cache
 
     if clear:
-        prune(0)
-    used = sum(size for _, size in chunk_files())
-    print(f"{features_folder()}: {used / 1e9:.3f} GB of at most {cap_bytes() / 1e9:g} GB")
+        cache.clear()
+    used, cap = sum(size for _, size in cache.chunk_files()), cache.cap_bytes()
+    print(f"{cache.features_folder()}: {used / 1e9:.3f} GB of at most {cap / 1e9:g} GB")

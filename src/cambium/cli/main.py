@@ -1,5 +1,6 @@
 """The `cambium` command."""
 
+import io
 import logging
 import sys
 from typing import Annotated
@@ -7,7 +8,7 @@ from typing import Annotated
 import typer
 
 import cambium
-from cambium.cli import catalogue, run
+from cambium.cli import catalogue, learn, maintain, run, ship, use
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,7 +17,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, catalogue.methods, catalogue.datasets, catalogue.cache):
+for command in (
+    *(run.run, learn.learn, use.predict, use.evaluate, use.calibrate),
+    *(maintain.remove, maintain.rename, maintain.info, maintain.history, maintain.rollback),
+    *(maintain.purge, ship.share, ship.merge, ship.export),
+    *(catalogue.methods, catalogue.datasets, catalogue.cache),
+):
     app.command()(command)
 
 
@@ -36,7 +42,9 @@ def _options(
 
 
 def main() -> None:
-    logging.getLogger("cambium").addHandler(_Notices())
+    logging.getLogger("cambium").handlers = [_Notices()]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="cambium")
     except cambium.CambiumError as error:

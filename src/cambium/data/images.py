@@ -28,11 +28,9 @@ class ImageSet:
         cls, sources: Sequence[Source], labels: Sequence[str], order: Iterable[str] | None = None
     ) -> Self:
         """Classes follow `order`, or are sorted by name. Those without an image are left out."""
-        tidied = {label: names.tidy(label) for label in set(labels)}
+        tidied = {label: names.checked(label) for label in set(labels)}
         listed = sorted(tidied) if order is None else order
         classes = tuple(dict.fromkeys(tidied[name] for name in listed if name in tidied))
-        if "" in classes:
-            raise CambiumError("A class name is empty.")
         names.require_distinct(classes)
         rows = {name: row for row, name in enumerate(classes)}
         return cls(sources, np.array([rows[tidied[label]] for label in labels], np.int64), classes)

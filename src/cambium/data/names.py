@@ -1,5 +1,6 @@
 """When two spellings name the same class."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -11,6 +12,12 @@ def tidy(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
+def checked(name: str) -> str:
+    if not tidy(name):
+        raise CambiumError("A class name is empty.")
+    return tidy(name)
+
+
 def key(name: str) -> str:
     """Equal for names that differ only in case, spacing or Unicode form.
 
@@ -18,6 +25,11 @@ def key(name: str) -> str:
     """
     name = tidy(name)
     return name if len(name) == 1 else name.casefold()
+
+
+def outline(name: str) -> str:
+    """Equal for names that may be one class, although their keys differ: `RedWine`, `red_wine`."""
+    return re.sub(r"[\s_\-\u200b-\u200d\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def require_distinct(names: Iterable[str]) -> None:

@@ -51,6 +51,8 @@ def read_dataset(dataset: Any) -> ImageSet:
 
 def read_unlabelled(inputs: Any) -> ImageSet:
     """One image or several. Folders are searched recursively."""
+    if isinstance(inputs, ImageSet):
+        return inputs
     sources: list[Source] = []
     for row, image in enumerate([inputs] if _is_one_image(inputs) else inputs):
         if isinstance(image, str | os.PathLike) and os.path.isdir(image):

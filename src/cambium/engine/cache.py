@@ -5,6 +5,7 @@ and a damaged or vanished chunk only means that its images are encoded again.
 """
 
 import contextlib
+import glob
 import logging
 import os
 import time
@@ -21,14 +22,16 @@ from torch import Tensor
 
 from cambium.data.sources import ID_BYTES
 from cambium.errors import CambiumError
-from cambium.store.files import cache_folder, write_atomically
+from cambium.store.files import PARTIAL, cache_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
+CHUNK_NAME = "????????????????-????????.safetensors"
 CHUNK_ROWS = 4096
 CHUNK_SECONDS = 30  # the most work that a killed run loses
 MEMORY_BYTES = 512 * 2**20  # per table
 DEFAULT_CAP_GB = 20
+SMALL_ROWS, MOST_SMALL_CHUNKS = 512, 32  # every run opens every chunk, so small ones are joined
 
 
 class FeatureTable:
@@ -77,6 +80,7 @@ class FeatureTable:
         self._flushed = time.monotonic()
         if not self._waiting:
             return
+        joined = self._take_small_chunks()
         ids, features = b"".join(self._waiting_ids), torch.cat(self._waiting)
         self._waiting_ids, self._waiting = [], []
         packed = torch.frombuffer(bytearray(ids), dtype=torch.uint8)
@@ -87,10 +91,26 @@ class FeatureTable:
         if self._folder and self._writable:
             try:
                 write_atomically(self._folder / f"{name}.safetensors", content)
+                for small in joined:
+                    (self._folder / f"{small}.safetensors").unlink(missing_ok=True)
                 prune(self._cap)
             except OSError as error:
                 self._writable = False
                 log.warning("Features are not being cached: %s", error)
+
+    def _take_small_chunks(self) -> list[str]:
+        """Once there are many, their rows wait to be written again."""
+        small = [name for name, ids in self._members.items() if len(ids) < SMALL_ROWS]
+        if len(small) < MOST_SMALL_CHUNKS:
+            return []
+        for name in small:
+            ids, features = self._members.get(name), self._chunk(name)
+            if ids and features is not None:
+                self._waiting_ids += ids
+                self._waiting.append(features)
+                self._loaded.pop(name, None)
+                self._forget(name)
+        return small
 
     def _index(self, name: str, ids: bytes) -> None:
         members = [ids[start : start + ID_BYTES] for start in range(0, len(ids), ID_BYTES)]
@@ -124,7 +144,7 @@ class FeatureTable:
         return features
 
     def _forget(self, name: str) -> None:
-        for image_id in self._members.pop(name):
+        for image_id in self._members.pop(name, ()):
             if self._where.get(image_id, ("",))[0] == name:
                 del self._where[image_id]
 
@@ -144,7 +164,7 @@ def cap_bytes() -> int:
 def chunk_files() -> list[tuple[Path, int]]:
     """Every chunk and its size in bytes, the most recently used first."""
     found = []
-    for path in features_folder().glob("*/????????????????-????????.safetensors"):
+    for path in features_folder().glob(f"*/{CHUNK_NAME}"):
         with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
             found.append((path, path.stat()))
     found.sort(key=lambda entry: -entry[1].st_mtime_ns)
@@ -156,6 +176,17 @@ def prune(cap: int) -> None:
         cap -= size
         if cap < 0:
             path.unlink(missing_ok=True)
+
+
+def clear(prefix: str = "") -> int:
+    """Removes the tables whose keys begin so, half-written chunks too. Returns the bytes freed."""
+    freed = 0
+    for pattern in (CHUNK_NAME, f".*{PARTIAL}"):
+        for path in features_folder().glob(f"{glob.escape(prefix)}*/{pattern}"):
+            with contextlib.suppress(FileNotFoundError):
+                freed += path.stat().st_size
+                path.unlink()
+    return freed
 
 
 def _checksum(content: bytes) -> str:

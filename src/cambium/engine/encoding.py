@@ -20,7 +20,7 @@ from cambium.engine.hardware import Hardware
 from cambium.engine.inference import over_batches
 from cambium.errors import CambiumError
 from cambium.nets import kernels
-from cambium.nets.backbone import Backbone
+from cambium.nets.backbone import Backbone, Description
 from cambium.nets.locating import is_users_own
 from cambium.nets.net import Readout
 from cambium.store import fingerprints
@@ -38,6 +38,17 @@ Encoder = Pretrained | nn.Module
 """A module maps pixels to features, which stay in memory until one of its tensors changes."""
 
 PRETRAINED = Pretrained()
+
+
+def as_function(encoder: Encoder, backbone: Backbone) -> Callable[[Tensor], Tensor]:
+    if isinstance(encoder, Pretrained):
+        return partial(backbone.net, taps=encoder.taps, readout=encoder.readout)
+    return encoder
+
+
+def key_prefix(backbone: Description) -> str:
+    """Begins the key of every table of features from these weights."""
+    return backbone.fingerprint[:12]
 
 
 @contextmanager
@@ -99,12 +110,8 @@ class Features:
         return features
 
     def _encode(self, images: ImageSet, encoder: Encoder, table: FeatureTable) -> Tensor:
-        function: Callable[[Tensor], Tensor]
-        if isinstance(encoder, Pretrained):
-            module: nn.Module = self.backbone.net
-            function = partial(module, taps=encoder.taps, readout=encoder.readout)
-        else:
-            module = function = encoder
+        function = as_function(encoder, self.backbone)
+        module = self.backbone.net if isinstance(encoder, Pretrained) else encoder
         batches = over_batches(
             lambda pixels, _: function(pixels).float().cpu(), images, self.hardware, self.workers
         )
@@ -143,7 +150,7 @@ class Features:
 
     def _key(self, encoder: Pretrained, view: View) -> str:
         backbone = self.backbone.description
-        return fingerprints.of_json(
+        return key_prefix(backbone) + fingerprints.of_json(
             {
                 "decoder": decoding.VERSION,
                 "kernels": kernels.VERSION,

@@ -66,9 +66,8 @@ class RunOptions(ModelOptions):
     def resolved(self) -> dict[str, Any]:
         """Every option and hyperparameter as plain data, without touching data or weights."""
         method = self.method_class()
-        view = self.view(method.preprocess)
-        if view and self.image_size:
-            view = view.at_size(self.image_size)
+        view = self.named_view(method.preprocess)
+        view = view and self.adjusted(view)
         hardware = Hardware.choose(self.device, self.precision)
         return self.model_dump(mode="json", fallback=repr) | {
             "method": method.name,

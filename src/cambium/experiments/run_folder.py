@@ -1,8 +1,6 @@
 """A run's output: results, predictions, the model, and a checkpoint while it is unfinished."""
 
 import contextlib
-import csv
-import io
 import json
 import shutil
 from collections.abc import Iterator
@@ -19,6 +17,7 @@ from cambium.experiments.results import Result, StageResult
 from cambium.model import Model
 from cambium.store import fingerprints, versions
 from cambium.store.files import write_atomically
+from cambium.store.spreadsheets import as_csv
 
 RESULTS, PREDICTIONS, PLOT, MODEL = "results.json", "predictions.csv", "accuracy.png", "model"
 CHECKPOINT = ".checkpoint"
@@ -79,12 +78,14 @@ class RunFolder:
     def save_stage(self, model: Model, stages: list[StageResult]) -> None:
         """The stages go first, so the checkpoint's model is never ahead of them."""
         self._write_progress(stages)
-        model.save(self.checkpoint / MODEL, keep=1)
+        model.save(self.checkpoint / MODEL, keep=1, overwrite=True)
 
     def finish(self, model: Model, result: Result, test: ImageSet, scores: Tensor) -> None:
         """`results.json` goes last: with it the run is complete."""
-        model.save(self.path / MODEL, keep=versions.KEPT_VERSIONS if self.finished() else 1)
-        write_atomically(self.path / PREDICTIONS, _predictions(test, scores))
+        keep = versions.KEPT_VERSIONS if self.finished() else 1
+        model.save(self.path / MODEL, keep=keep, note="benchmark run", overwrite=True)
+        probabilities = model.calibration.probabilities(scores)
+        write_atomically(self.path / PREDICTIONS, _predictions(test, probabilities))
         write_atomically(self.path / RESULTS, result.to_json().encode())
 
     def _require_ours(self) -> None:
@@ -114,19 +115,12 @@ class RunFolder:
         write_atomically(self._progress, json.dumps(content).encode())
 
 
-def _predictions(test: ImageSet, scores: Tensor) -> bytes:
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(["image", "label", "predicted", "confidence"])
-    classes = [_as_text(name) for name in test.classes]
-    columns = (test.labels.tolist(), scores.argmax(1).tolist(), scores.softmax(1).amax(1).tolist())
-    for source, label, predicted, confidence in zip(test.sources, *columns, strict=True):
-        table.writerow(
-            [_as_text(source.name), classes[label], classes[predicted], f"{confidence:.4f}"]
-        )
-    return text.getvalue().encode(errors="backslashreplace")
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def _predictions(test: ImageSet, probabilities: Tensor) -> bytes:
+    confidences, predicted = (column.tolist() for column in probabilities.max(1))
+    columns = (test.sources, test.labels.tolist(), predicted, confidences)
+    rows = [
+        (source.name, test.classes[label], test.classes[best], f"{confidence:.4f}")
+        for source, label, best, confidence in zip(*columns, strict=True)
+    ]
+    heading = ("image", "label", "predicted", "confidence")
+    return as_csv([heading, *rows]).encode(errors="backslashreplace")

@@ -24,7 +24,7 @@ boundaries     to be told where a stage ends
 plan           the numbers of stages and classes in advance
 new-classes    every stage brings new classes
 """
-Offer = Literal["order-independence"]
+Offer = Literal["order-independence", "merging", "exact-removal"]
 Inputs = Mapping[str, Tensor]
 Scores = dict[str, Tensor]
 
@@ -57,7 +57,7 @@ class Method(nn.Module, ABC):
             if plan is None:
                 raise UnsuitableError(
                     f"{self.name} must know the numbers of stages and classes in advance: "
-                    "give the model plan=(stages, classes)."
+                    "give --plan STAGES,CLASSES (in Python, plan=(stages, classes))."
                 )
             if stage.index >= plan.stages or stage.total > plan.classes:
                 raise UnsuitableError(

@@ -7,49 +7,33 @@ Classes have equal priors, so one with few images is not crowded out.
 
 import torch
 from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
 
-from cambium.data.stage import Layout, Stage
-from cambium.engine.core import Engine
 from cambium.methods.base import Inputs, Method, Scores
 from cambium.methods.registry import register
-from cambium.parts.heads import LinearHead
-from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk
+from cambium.methods.statistical import StatisticalMethod
+from cambium.parts.statistics import shrunk_factor
 
 
 @register("lda")
-class LDA(Method):
+class LDA(StatisticalMethod):
     """Class means and one shared, shrunk covariance, on a frozen backbone."""
 
     class Settings(Method.Settings):
         shrinkage: float | None = Field(None, ge=1e-9, le=1)
         """The weight of the identity in the covariance; chosen from the data if not given."""
 
-    offers = frozenset({"order-independence"})
     settings: Settings
 
-    def __init__(self, settings: Settings, engine: Engine) -> None:
-        super().__init__(settings, engine)
-        self.statistics = ClassStatistics(engine.backbone.width, pooled=True)
-        self.head = LinearHead(engine.backbone.width)
-
-    def grow(self, layout: Layout) -> None:
-        self.statistics.grow(layout.total)
-        self.head.grow(layout.total)
-
-    def learn(self, stage: Stage) -> None:
-        statistics = self.statistics
-        statistics.add(self.engine.features(stage.images), stage.images.labels)
-        covariance, means = statistics.covariance, statistics.means
-        shrinkage = self.settings.shrinkage or oas_shrinkage(
-            covariance, statistics.degrees_of_freedom
-        )
+    def derive(self) -> dict[str, Tensor]:
         # z_c = (x - m)ᵀ Σ⁻¹ (μ_c - m) - ½ (μ_c - m)ᵀ Σ⁻¹ (μ_c - m). The centre m shifts all
         # scores alike, and keeps the weights small enough for float32.
+        means = self.statistics.means
         centre = means.mean(0)
-        factor = torch.linalg.cholesky(shrunk(covariance, shrinkage))
+        factor = shrunk_factor(self.statistics, self.settings.shrinkage)
         weight = torch.cholesky_solve((means - centre).T, factor).T
-        bias = -(weight * (means + centre)).sum(1) / 2
-        self.head.load_state_dict({"weight": weight, "bias": bias})
+        return {"weight": weight, "bias": -(weight * (means + centre)).sum(1) / 2}
 
     def forward(self, inputs: Inputs) -> Scores:
-        return {"head": self.head(inputs["features"])}
+        return {"head": F.linear(inputs["features"], self.derived["weight"], self.derived["bias"])}

@@ -1,62 +1,56 @@
-"""The classifier that learns, predicts and saves."""
+"""The classifier that learns, forgets, predicts and saves."""
 
 import os
-import traceback
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import torch
+import numpy as np
 from torch import Tensor
 
 import cambium
-from cambium import defaults
+from cambium import defaults, progress
 from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_unlabelled
 from cambium.data.reading import read
-from cambium.data.stage import Layout, Plan, Stage
+from cambium.data.stage import Plan
 from cambium.engine.core import Engine
-from cambium.errors import CambiumError, UnsuitableError
+from cambium.engine.hardware import Precision
+from cambium.errors import CambiumError, UnsuitableError, some, suggestion
 from cambium.methods import registry
-from cambium.methods.base import Method, Scores
+from cambium.methods.base import Method
+from cambium.methods.statistical import statistical
+from cambium.model import calibration
+from cambium.model.calibration import Calibration
+from cambium.model.intake import Intake
+from cambium.model.learner import SCORE_ROWS, Learner
 from cambium.model.options import ModelOptions
-from cambium.model.record import Record, layouts
-from cambium.store import versions
+from cambium.model.outcomes import Prediction, Removal, Update
+from cambium.model.record import Record
+from cambium.model.retired import Retired
+from cambium.store import chunks, versions
+from cambium.store.chunks import Chunk
 
 CACHED_FROM = 16  # smaller requests to `predict` bypass the cache: a server would litter it
-SCORE_ROWS = 4096
 
 
-class Prediction(NamedTuple):
-    label: str
-    confidence: float
-    """The softmax of the method's scores. It is not calibrated."""
-
-
-class Update(NamedTuple):
-    """What a call of `learn` did."""
-
-    new_classes: list[str]
-    images: int
-    skipped: list[str]
-    """A line on each unreadable image that was left out."""
-
-
-class Model:
+class Model(Learner):
     """A classifier that can keep learning. Classes are identified by name.
 
     `method` is a name, `file.py:Class` or a class. `plan` is (stages, classes), for methods that
     must know them in advance. The other options are the fields of `ModelOptions`.
     """
 
-    engine: Engine
-    method: Method
-    plan: Plan | None
-    classes: list[str]
-    """In the order in which they were learnt."""
-    totals: list[int]
-    """The number of classes after each stage."""
+    retired: Retired
+    precision: Precision
+    """As it was asked for."""
+    weights: Sequence[Chunk] | None
+    """The backbone's, once they have been saved with the model."""
+    ancestors: set[str]
+    """The saved versions whose content it holds, and which it may therefore replace."""
 
     def __init__(
         self,
@@ -73,143 +67,215 @@ class Model:
         self.plan = Plan(*plan) if plan else None
 
     @classmethod
-    def restore(
-        cls, record: Record, state: Mapping[str, Tensor], kind: type[Method], engine: Engine
+    def on(
+        cls, engine: Engine, kind: type[Method], settings: Mapping[str, Any], precision: Precision
     ) -> Self:
+        """An empty model on an engine that is already running."""
         model = cls.__new__(cls)
-        model._start(kind, record.settings, engine, record.precision)
-        model.plan = record.plan
-        model._replay(record.classes, record.totals, state)
+        model._start(kind, settings, engine, precision)
         return model
+
+    def _start(
+        self, kind: type[Method], settings: Mapping[str, Any], engine: Engine, precision: Precision
+    ) -> None:
+        super().__init__(kind, settings, engine)
+        self.retired, self.precision, self.weights = Retired(), precision, None
+        self.ancestors = set()
+        self.calibration = Calibration()
 
     def __repr__(self) -> str:
         return (
             f"Model({self.method.name}, {self.engine.backbone.name}, {len(self.classes)} classes)"
         )
 
-    def learn(self, data: Any, labels: Any = None, *, skip_unreadable: bool = False) -> Update:
-        """Learns one stage. If anything fails, the model stays as it was.
+    @property
+    def calibration(self) -> Calibration:
+        """Renewed when it is first needed after a change, of which each makes a new ledger."""
+        if self._calibrated_for is not self.ledger:
+            self.calibration = calibration.after_change(self.method, self.ledger, self._calibration)
+        return self._calibration
+
+    @calibration.setter
+    def calibration(self, value: Calibration) -> None:
+        self._calibration, self._calibrated_for = value, self.ledger
+
+    def learn(
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        skip_unreadable: bool = False,
+        restore: str | Iterable[str] = (),
+    ) -> Update:
+        """Learns the photos that are new, or have a new class. A failure changes nothing.
 
         `data` is a folder of class folders, a table of paths and labels, a dataset's name, a
         torch dataset, or images with `labels`. Of data with splits, only `train` is learnt.
+        Removed classes and photos, and former names, come back only if named in `restore`.
         """
         found = read(data if labels is None else (data, labels)).train
-        (images,), skipped = self.engine.screen(found, skip=skip_unreadable)
-        classes, totals = self.classes, self.totals
-        state = {name: t.to("cpu", copy=True) for name, t in self.method.state_dict().items()}
-        try:
-            self.learn_stage(images)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the optimiser's memory
-            self.method.cpu()
-            self.classes, self.totals = [], []  # should restoring fail too, nothing false is left
-            self.method = self._new_method(type(self.method), self.method.settings)
-            self._replay(classes, totals, state)
-            raise
-        return Update(self.classes[len(classes) :], len(images), skipped)
-
-    def learn_stage(self, images: ImageSet) -> None:
-        """`learn` for images known to be readable, without the copy that undoes a failure."""
-        known = set(map(names.key, self.classes))
-        present = (images.classes[label] for label in images.present)
-        classes = self.classes + [name for name in present if names.key(name) not in known]
-        stage = Stage(
-            len(self.totals),
-            len(self.classes),
-            len(classes),
-            self.plan,
-            images=images.numbered_as(classes).with_view(self.engine.view),
+        (offered,), skipped = self.engine.screen(found, skip=skip_unreadable)
+        intake = Intake(offered, self.classes, self.ledger, self.retired, restore)
+        images, known, emptied = intake.images, set(self.classes), []
+        if intake.moves:
+            moves = some([f"{move.old!r} to {move.new!r}" for move in intake.moves])
+            statistical(self.method, f"relabel the photos that have moved from {moves}")
+        if len(images):
+            with self.all_or_nothing():
+                self.forget(intake.moved_rows)
+                self.learn_stage(images)
+                emptied = self.tidy()
+            self.retired = intake.retired
+        return Update(
+            new_classes=[name for name in self.classes if name not in known],
+            added=dict(Counter(images.classes[label] for label in np.sort(images.labels))),
+            relabelled=intake.moves,
+            already_learnt=intake.known,
+            emptied=emptied,
+            skipped=skipped,
+            notes=intake.notes,
         )
-        self.method.check(stage)
-        self.engine.history.clear()
-        try:
-            self._grow(Layout(stage.index, stage.known, stage.total, stage.plan))
-            with self.engine.seeded("learn"):
-                self.method.learn(stage)
-        except torch.OutOfMemoryError:
-            message = f"{self.engine.device} has too little free memory for {self.method.name}."
-            raise CambiumError(message) from None
-        self.method.eval()
-        for name, tensor in self.method.state_dict().items():
-            if tensor.is_floating_point() and not tensor.isfinite().all():
-                raise CambiumError(f"Learning left values in {name} that are not finite.")
-        self.classes, self.totals = classes, [*self.totals, stage.total]
 
-    def predict(self, images: Any) -> list[Prediction]:
-        """One prediction per image: for paths, folders, PIL images, arrays, or lists of them."""
+    def remove(
+        self, classes: str | Iterable[str] = (), *, photos: Any = (), inexact: bool = False
+    ) -> Removal:
+        """As if these classes, and these photos (given as to `predict`), had never been learnt.
+
+        `inexact` also drops a class whose photos are not all in the ledger, and so leave a trace.
+        """
+        method = statistical(self.method, "remove a class or a photo")
+        wanted = [classes] if isinstance(classes, str) else classes
+        labels = sorted(set(map(self._label, wanted)))
+        listed = self.ledger.counts(len(self.classes)) == method.statistics.counts.numpy()
+        exact, chosen = listed & ~method.inherited().numpy(), [self.classes[c] for c in labels]
+        if not inexact and (traced := [repr(self.classes[c]) for c in labels if not exact[c]]):
+            raise UnsuitableError(
+                f"{some(traced)} cannot be removed without a trace: the ledger lacks photos that "
+                "were imported, or shared as statistics only. To stop predicting such a class, "
+                "add --inexact (in Python, inexact=True)."
+            )
+        asked = read_unlabelled(photos)
+        held = self.ledger.rows_of(asked.ids)
+        not_learnt = [source.name for source in asked.sources if source.id not in held]
+        if not_learnt and not held:
+            raise CambiumError(
+                f"The ledger does not hold {some(not_learnt)}. A photo is known by its content, "
+                "so give the very file that was learnt."
+            )
+        gone = np.isin(self.ledger.labels, labels)
+        gone[[row for rows in held.values() for row in rows]] = True
+        with self.all_or_nothing():
+            self.forget(np.flatnonzero(gone))
+            dropped = self.tidy(tuple(labels))
+        self.ledger = replace(self.ledger, removed=self.ledger.removed.union(held))
+        self.retired = self.retired.after_removing(chosen)
+        return Removal(dropped, int(gone.sum()), not_learnt)
+
+    def rename(self, old: str, new: str) -> None:
+        """Photos that are offered under the old name from now on count as the new."""
+        label, new = self._label(old), names.checked(new)
+        old, others = self.classes[label], self.classes[:label] + self.classes[label + 1 :]
+        if names.key(new) in map(names.key, others):
+            raise CambiumError(
+                f"There already is a class {new!r}. To join the two, move the photos of "
+                f"{old!r} to it and learn them again."
+            )
+        self.classes = [*others[:label], new, *others[label:]]
+        self.retired = self.retired.after_renaming(old, new)
+
+    def predict(
+        self,
+        images: Any,
+        *,
+        top_k: int = 1,
+        unknown: float | None = None,
+        skip_unreadable: bool = False,
+    ) -> list[Prediction]:
+        """One prediction per image: for paths, folders, PIL images, arrays, or lists of them.
+
+        With `unknown`, the label is None for an image unlike all classes, and for that share of
+        the new photos of known classes.
+        """
+        if top_k < 1:
+            raise CambiumError(f"top_k is at least 1, not {top_k}.")
+        least = -np.inf if unknown is None else self.calibration.threshold(unknown)
         found = read_unlabelled(images)
-        if not len(found):
-            return []
-        scores = next(iter(self.scores(found, remember=len(found) >= CACHED_FROM).values()))
-        pairs = zip(scores.argmax(1).tolist(), scores.softmax(1).amax(1).tolist(), strict=True)
-        return [Prediction(self.classes[label], confidence) for label, confidence in pairs]
+        if skip_unreadable or len(found) >= CACHED_FROM:  # a long job fails before it starts
+            (found,), _ = self.engine.screen(found, skip=skip_unreadable)
+        predictions = []
+        for block, scores in self.scores_in_blocks(found):
+            order = scores.topk(min(top_k, len(self.classes))).indices
+            shares = self.calibration.probabilities(scores).gather(1, order).tolist()
+            columns = (block.sources, order.tolist(), shares, (scores.amax(1) >= least).tolist())
+            for source, labels, of_each, known in zip(*columns, strict=True):
+                top = [(self.classes[c], share) for c, share in zip(labels, of_each, strict=True)]
+                label = top[0][0] if known else None
+                predictions.append(Prediction(label, top[0][1], top, source.name))
+        return predictions
 
-    def scores(self, images: ImageSet, remember: bool = True) -> Scores:
-        """The method's named scores, each (images, classes) on the CPU, in `classes`' order."""
-        if not self.classes:
-            raise CambiumError("The model has not learnt any class yet.")
-        engine, images = self.engine, images.with_view(self.engine.view)
-        features = {
-            name: engine.features(images, encoder, remember)
-            for name, encoder in self.method.encoders().items()
-        }
+    def scores_in_blocks(self, images: ImageSet) -> Iterator[tuple[ImageSet, Tensor]]:
+        """The scores that predict, in parts: many images of many classes would not fit at once."""
+        shown = self.engine.progress and len(images) > SCORE_ROWS
+        with progress.bar("All images", len(images), shown) as advance:
+            for start in range(0, len(images), SCORE_ROWS):
+                block = images.subset(slice(start, start + SCORE_ROWS))
+                yield block, next(iter(self.scores(block, len(images) >= CACHED_FROM).values()))
+                advance(len(block))
 
-        def score(pixels: Tensor | None, rows: slice) -> Scores:
-            inputs = {name: values[rows].to(engine.device) for name, values in features.items()}
-            return self.method(inputs if pixels is None else inputs | {"pixels": pixels})
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        keep: int = versions.KEPT_VERSIONS,
+        *,
+        note: str = "saved from Python",
+        overwrite: bool = False,
+        self_contained: bool = False,
+    ) -> int:
+        """Adds a version to the folder, whole or not at all, and returns its number.
 
-        if self.method.reads_pixels:
-            return engine.score(score, images)
-        with torch.no_grad():
-            starts = range(0, len(images), SCORE_ROWS)
-            parts = [score(None, slice(start, start + SCORE_ROWS)) for start in starts]
-        return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
+        It does not supersede a version that it has not seen, unless told to `overwrite`.
+        With `self_contained`, this version and later ones hold the backbone's weights.
+        """
+        folder, backbone = Path(folder), self.engine.backbone
+        if self.weights is None and (self_contained or backbone.description.hub_name is None):
+            self.weights = chunks.split(backbone.weights())
+        groups = {"state": chunks.split(self.method.state_dict()), **self.ledger.groups()}
+        groups |= {} if self.weights is None else {"backbone": self.weights}
+        record = self.record().model_dump(mode="json")
+        with versions.locked(folder):
+            if not overwrite and (found := versions.versions(folder)):
+                newest = versions.read_manifest(folder, found[-1])
+                if newest.fingerprint not in self.ancestors:
+                    raise CambiumError(
+                        f"{folder} holds another model, or has changed since this one was loaded. "
+                        "Load it again, choose another folder, or replace it with --overwrite "
+                        "(in Python, overwrite=True)."
+                    )
+            version = versions.commit(folder, record, groups, note, max(1, keep))
+        self.ancestors.add(version.manifest.fingerprint)
+        return version.number
 
-    def save(self, folder: str | os.PathLike[str], keep: int = versions.KEPT_VERSIONS) -> int:
-        """Adds a version to the folder, whole or not at all, and returns its number."""
-        backbone = self.engine.backbone
-        record = Record(
+    def record(self) -> Record:
+        return Record(
             cambium=cambium.__version__,
             method=self.method.name,
             settings=self.method.settings.model_dump(mode="json"),
-            backbone=backbone.description,
+            backbone=self.engine.backbone.description,
             view=self.engine.view,
             seed=self.engine.seed,
-            precision=self._precision,
+            precision=self.precision,
             classes=self.classes,
+            photos=list(self.photos.values()),
             totals=self.totals,
             plan=self.plan,
+            retired=self.retired,
+            calibration=self.calibration,
+            origins=sorted(self.ledger.origins),
+            unlisted=sorted(self.ledger.unlisted),
         )
-        groups: dict[str, Mapping[str, Tensor]] = {"state": self.method.state_dict()}
-        if backbone.description.hub_name is None:
-            groups["backbone"] = backbone.weights()
-        return versions.commit(Path(folder), record.model_dump(mode="json"), groups, max(1, keep))
 
-    def _start(
-        self, kind: type[Method], settings: Mapping[str, Any], engine: Engine, precision: Any
-    ) -> None:
-        if "vit" in kind.needs and engine.backbone.description.depth is None:
-            raise UnsuitableError(f"{kind.name} needs a plain ViT, unlike {engine.backbone.name}.")
-        self.engine, self._precision = engine, precision
-        self.classes, self.totals = [], []
-        self.method = self._new_method(kind, kind.Settings.parse(settings, kind.name))
-
-    def _new_method(self, kind: type[Method], settings: Any) -> Method:
-        self.engine.stage = 0
-        with self.engine.seeded("start"):
-            return kind(settings, self.engine).to(self.engine.device).eval()
-
-    def _grow(self, layout: Layout) -> None:
-        self.engine.stage = layout.index
-        with self.engine.seeded("grow"):
-            self.method.grow(layout)
-        self.method.to(self.engine.device).eval()
-
-    def _replay(self, classes: list[str], totals: list[int], state: Mapping[str, Tensor]) -> None:
-        for layout in layouts(totals, self.plan):
-            self._grow(layout)
-        try:
-            self.method.load_state_dict(state)
-        except RuntimeError as error:
-            raise CambiumError(f"The saved state does not fit the method: {error}") from error
-        self.classes, self.totals = classes, totals
+    def _label(self, name: str) -> int:
+        keys = list(map(names.key, self.classes))
+        if names.key(name) not in keys:
+            raise CambiumError(f"The model has no class {name!r}.{suggestion(name, self.classes)}")
+        return keys.index(names.key(name))

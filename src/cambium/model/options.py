@@ -45,12 +45,16 @@ class ModelOptions(Runtime):
     """`backbone`, `pilot` or a `View`; by default the method's choice, usually `backbone`."""
     image_size: int | None = Field(None, ge=1, le=MAX_IMAGE_SIZE)
     """The side of the net's input, if not the view's own."""
+    whole_frame: bool = False
+    """Squeeze the whole image into the net's square, instead of cropping its centre."""
+    view: dict[str, Any] = Field(default_factory=dict)
+    """Fields of the `View` to change, such as `mean` and `std`."""
     settings: dict[str, Any] = Field(default_factory=dict)
     """The method's hyperparameters."""
     seed: int = Field(defaults.SEED, ge=0, lt=2**32)
     """Decides all randomness."""
 
-    def view(self, method_default: str) -> View | None:
+    def named_view(self, method_default: str) -> View | None:
         """None stands for the backbone's own."""
         chosen = self.preprocess or method_default
         if isinstance(chosen, View):
@@ -60,10 +64,18 @@ class ModelOptions(Runtime):
             raise CambiumError(f"The preprocessing is one of {known}, not {chosen!r}.")
         return NAMED_VIEWS.get(chosen)
 
+    def adjusted(self, view: View) -> View:
+        """The view after `image_size`, `whole_frame` and `view`."""
+        if "size" in self.view or "augmented" in self.view:
+            raise CambiumError("`size` and `augmented` cannot be set in the view; see image_size.")
+        view = view.at_size(self.image_size or view.size)
+        whole = {"resize": view.size, "squash": True} if self.whole_frame else {}
+        return View.parse(view.model_dump() | whole | self.view, "The view")
+
     def open(self, method_default: str) -> Engine:
-        view = self.view(method_default)
+        view = self.named_view(method_default)
         Hardware.choose(self.device, self.precision)  # a wrong device is refused before a download
         size = self.image_size or (view.size if view else None)
         backbone = Backbone.open(self.backbone, self.weights, size)
-        view = view or backbone.description.architecture.view
-        return self.engine(backbone, view.at_size(backbone.description.size), self.seed)
+        view = self.adjusted(view or backbone.description.architecture.view)
+        return self.engine(backbone, view, self.seed)

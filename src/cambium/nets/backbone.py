@@ -21,8 +21,7 @@ from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets.locating import Architecture, is_local, is_users_own, locate
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
-from cambium.store import fingerprints
-from cambium.store.files import cache_folder, write_atomically
+from cambium.store import files, fingerprints
 
 Weights = Mapping[str, Tensor]
 
@@ -54,7 +53,7 @@ class _Remembered(BaseModel):
         from cambium.nets.building import read_weights
 
         weights = read_weights(self.path)
-        touched = _stamp(self.path) != self.stamp
+        touched = files.stamp(self.path) != self.stamp
         if touched and fingerprints.of_tensors(weights) != self.description.fingerprint:
             raise CambiumError(f"The weights in {self.path} have changed while in use.")
         return weights
@@ -68,7 +67,7 @@ class Backbone:
     ) -> None:
         self.description, self.weights = description, weights
         self.device = torch.device("cpu")
-        self._net, self._placed = net, False
+        self._net, self._placed = net, self.device
         self._lock = threading.Lock()
 
     @classmethod
@@ -76,18 +75,20 @@ class Backbone:
         """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
         local = is_local(name) or weights is not None
         request = [name, weights and str(weights.resolve()), size, version("timm")]
-        memo = cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
+        memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         with contextlib.suppress(OSError, ValidationError):
             known = _Remembered.model_validate_json(memo.read_bytes())
             # A folder's config.json, like a user's code, may change without the weights.
-            if not (is_local(name) or is_users_own(name)) and known.stamp == _stamp(known.path):
+            if not (is_local(name) or is_users_own(name)) and known.stamp == files.stamp(
+                known.path
+            ):
                 return cls(
                     known.description, cache(lambda: _owned(known.read())) if local else known.read
                 )
         from cambium.nets.building import read_weights
 
         architecture, path = locate(name, weights)
-        path, stamp = path.absolute(), _stamp(path)
+        path, stamp = path.absolute(), files.stamp(path)
         exact = name if name.startswith("hf-hub:") else architecture.name
         tensors = _owned(read_weights(path)) if local else read_weights(path)
         built = cls.from_weights(architecture, tensors, size, None if local else exact)
@@ -95,7 +96,7 @@ class Backbone:
         if not local:  # local weights stay in memory: saving must not depend on their file
             built.weights = known.read
         with contextlib.suppress(OSError):  # a read-only cache only costs time
-            write_atomically(memo, known.model_dump_json().encode())
+            files.write_atomically(memo, known.model_dump_json().encode())
         return built
 
     @classmethod
@@ -153,8 +154,8 @@ class Backbone:
 
                 known = self.description
                 self._net = build(known.architecture, self.weights(), known.size)
-            if not self._placed:
-                self._net, self._placed = self._net.to(self.device), True
+            if self._placed != self.device:
+                self._net, self._placed = self._net.to(self.device), self.device
             return self._net
 
     def trainable_copy(self) -> Net:
@@ -164,8 +165,3 @@ class Backbone:
 def _owned(weights: Weights) -> Weights:
     """safetensors maps the file, which its owner may overwrite."""
     return {name: tensor.clone() for name, tensor in weights.items()}
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

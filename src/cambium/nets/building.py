@@ -1,4 +1,4 @@
-"""Building a timm model and loading its weights strictly."""
+"""Building a timm or torchvision model and loading its weights strictly."""
 
 import sys
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import Any
 
 import timm
 import torch
+import torchvision
 from timm.layers import Attention
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
 from cambium.errors import CambiumError, some
-from cambium.nets.locating import Architecture
+from cambium.nets.locating import TORCHVISION_PREFIX, Architecture, registered
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
 
@@ -33,18 +34,13 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) -> Net:
     """The frozen net without its classifier, for inputs of this size."""
-    model = _create(architecture)
-    if not model.num_classes:  # self-supervised, but a checkpoint may have been given one
-        model.reset_classifier(1)
-    with_classifier = set(model.state_dict())
-    model.reset_classifier(0)
+    model, classifier = headless(architecture)
     expected = model.state_dict()
-    classifier = with_classifier - set(expected)
     given = {name: tensor for name, tensor in weights.items() if name not in classifier}
     # Shapes are compared first: timm's converters would resample those that differ.
     if not _other_shapes(given, expected) and set(given) != set(expected):
         given = {k: v for k, v in _converted(given, model).items() if k not in classifier}
-    _require_match(given, expected, architecture.name)
+    require_match(given, expected, architecture.name)
     model.load_state_dict(given)
     if size != architecture.view.size and _has_fixed_size(model):
         if not hasattr(model, "set_input_size"):
@@ -52,6 +48,29 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
         model.set_input_size(img_size=(size, size))
     net = ViT(model) if _is_plain_vit(model) else Net(_channels_last(model))
     return net.requires_grad_(False).eval()
+
+
+def headless(architecture: Architecture) -> tuple[Any, list[str]]:
+    """The untrained model without its classifier, and the names of the classifier's tensors."""
+    if architecture.name.startswith(TORCHVISION_PREFIX):
+        return _torchvision_headless(registered(architecture.name)[0].name)
+    model = _create(architecture)
+    if not model.num_classes:  # self-supervised, but a checkpoint may have been given one
+        model.reset_classifier(1)
+    with_classifier = list(model.state_dict())
+    model.reset_classifier(0)
+    body = model.state_dict()
+    return model, [name for name in with_classifier if name not in body]
+
+
+def _torchvision_headless(name: str) -> tuple[Any, list[str]]:
+    with torch.random.fork_rng(devices=[]):
+        model = torchvision.models.get_model(name.removeprefix(TORCHVISION_PREFIX), weights=None)
+    linear = [key for key, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
+    if not linear:
+        raise CambiumError(f"{name} does not end in a linear layer.")
+    model.set_submodule(linear[-1], torch.nn.Identity())
+    return model, [f"{linear[-1]}.weight", f"{linear[-1]}.bias"]
 
 
 def _create(architecture: Architecture) -> Any:
@@ -87,7 +106,7 @@ def _other_shapes(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
     ]
 
 
-def _require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: str) -> None:
+def require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: str) -> None:
     absent = [key for key in expected if key not in given]
     differences = {
         "wrong shape": _other_shapes(given, expected),

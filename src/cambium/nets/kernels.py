@@ -5,7 +5,7 @@ Precision applies inside nets only: they return float32, so heads and losses are
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -31,7 +31,9 @@ def computing_in(dtype: torch.dtype) -> Iterator[None]:
         _dtype.reset(token)
 
 
-def autocast(device: torch.device) -> torch.autocast:
+def autocast(device: torch.device) -> AbstractContextManager[object]:
+    if torch.compiler.is_exporting():
+        return nullcontext()
     dtype = _dtype.get()
     kind = "cuda" if device.type == "cuda" else "cpu"
     return torch.autocast(kind, enabled=dtype != torch.float32, dtype=dtype, cache_enabled=False)
@@ -46,7 +48,7 @@ def has_onednn() -> bool:
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     """`layer(x)`, then the exact GELU if asked for."""
     dtype = _dtype.get()
-    if not _can_pack(x.device.type, dtype):
+    if torch.compiler.is_exporting() or not _can_pack(x.device.type, dtype):
         y = layer(x)
     elif torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))

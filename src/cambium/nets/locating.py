@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from cambium.data.view import View
 from cambium.errors import CambiumError, suggestion
 
-HUB_PREFIX = "hf-hub:"
+HUB_PREFIX, TORCHVISION_PREFIX = "hf-hub:", "torchvision:"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -20,7 +20,7 @@ class Architecture(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
-    """timm's name, with the tag if there is one."""
+    """timm's name, with the tag if there is one; or `torchvision:` and a name."""
     arguments: dict[str, Any] = {}
     view: View
     """The preprocessing that the weights were trained with."""
@@ -36,7 +36,7 @@ def locate(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
         return architecture, weights or _download(repository, list(WEIGHT_FILES))
     if is_local(backbone):
         return _on_disk(Path(backbone), weights)
-    architecture, config = _from_registry(backbone)
+    architecture, config = registered(backbone)
     return architecture, weights or _published_weights(architecture.name, config)
 
 
@@ -72,7 +72,7 @@ def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
     import timm
 
     if path.is_file() and timm.is_model(path.stem):
-        return _from_registry(path.stem)[0], weights
+        return registered(path.stem)[0], weights
     if (folder / "config.json").is_file():
         return _from_config(folder / "config.json"), weights
     raise CambiumError(
@@ -82,7 +82,10 @@ def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
     )
 
 
-def _from_registry(name: str) -> tuple[Architecture, dict[str, Any]]:
+def registered(name: str) -> tuple[Architecture, dict[str, Any]]:
+    """A library's architecture by name, and what the library knows of its published weights."""
+    if name.startswith(TORCHVISION_PREFIX):
+        return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX).lower()), {}
     import timm
 
     known = timm.list_pretrained()
@@ -94,12 +97,32 @@ def _from_registry(name: str) -> tuple[Architecture, dict[str, Any]]:
     return Architecture(name=exact, view=_view(found.to_dict())), found.to_dict()
 
 
+def _from_torchvision(name: str) -> Architecture:
+    """With the preprocessing of the first weights that torchvision published for it."""
+    from torchvision import models
+
+    # Inception's and GoogLeNet's files do not tell whether their input is rescaled once more.
+    known = set(models.list_models(models)) - {"inception_v3", "googlenet"}
+    if name not in known:
+        raise CambiumError(f"torchvision's {name!r} is not offered.{suggestion(name, known)}")
+    recipe = next(iter(models.get_model_weights(name))).transforms()
+    view = View(
+        size=recipe.crop_size[0],
+        resize=recipe.resize_size[0],
+        interpolation=recipe.interpolation.value,
+        mean=recipe.mean,
+        std=recipe.std,
+        reduce_jpegs=True,
+    )
+    return Architecture(name=TORCHVISION_PREFIX + name, view=view)
+
+
 def _from_config(path: Path) -> Architecture:
     try:
         config = json.loads(path.read_bytes())
-        registered, defaults = _from_registry(config["architecture"])
+        found, defaults = registered(config["architecture"])
         return Architecture(
-            name=registered.name.partition(".")[0],
+            name=found.name.partition(".")[0],
             arguments=config.get("model_args", {})
             | {key: config[key] for key in ("global_pool",) if key in config},
             view=_view(defaults | config.get("pretrained_cfg", {})),

@@ -1,5 +1,8 @@
 """Class means and a pooled covariance from float64 sums, which no order of arrival can change."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,53 +14,105 @@ BLOCK_ROWS = 4096  # converted to float64 at a time
 
 
 class ClassStatistics(VariableState):
-    """Per class n and Σx; with `pooled`, also Σxxᵀ over all classes."""
+    """Per class n and Σx; with `pooled`, also the scatter Σ(x - μ)(x - μ)ᵀ over all classes.
+
+    A change costs time in proportion to the classes that it touches.
+    """
 
     def __init__(self, width: int, pooled: bool = False) -> None:
         super().__init__(
             counts=torch.zeros(0, dtype=torch.int64),
             sums=torch.zeros(0, width, dtype=torch.float64),
         )
+        self.pooled = pooled
         if pooled:
-            self.tensors["products"] = torch.zeros(width, width, dtype=torch.float64)
+            self.tensors["scatter"] = torch.zeros(width, width, dtype=torch.float64)
+            self.tensors["degrees"] = torch.tensor(0)
+        self.revision = 0
+        """Rises with every change."""
+
+    def restored(self) -> None:
+        self.revision += 1
 
     def grow(self, classes: int) -> None:
-        added = classes - len(self.counts)
-        self.tensors["counts"] = F.pad(self.counts, (0, added))
-        self.tensors["sums"] = F.pad(self.tensors["sums"], (0, 0, 0, added))
+        if added := classes - len(self.counts):
+            self.tensors["counts"] = F.pad(self.counts, (0, added))
+            self.tensors["sums"] = F.pad(self.sums, (0, 0, 0, added))
+            self.revision += 1
 
-    def add(self, features: Tensor, labels: np.ndarray) -> None:
-        blocks = zip(
-            features.split(BLOCK_ROWS), torch.tensor(labels).split(BLOCK_ROWS), strict=True
-        )
-        for block, rows in blocks:
-            x = block.double()
-            self.tensors["counts"] += torch.bincount(rows, minlength=len(self.counts))
-            self.tensors["sums"].index_add_(0, rows, x)
-            if "products" in self.tensors:
-                # NumPy sees that the product is symmetric and computes half of it.
-                self.tensors["products"] += torch.from_numpy(x.numpy().T @ x.numpy())
+    def add(self, features: Tensor, labels: np.ndarray, sign: int = 1) -> None:
+        """With a sign of -1, it takes away features that were added before."""
+        rows = torch.tensor(labels, dtype=torch.int64)
+        with self._changing(rows.unique()):
+            self.counts.index_add_(0, rows, torch.ones_like(rows), alpha=sign)
+            for block, of in zip(features.split(BLOCK_ROWS), rows.split(BLOCK_ROWS), strict=True):
+                x = block.double()
+                self.sums.index_add_(0, of, x, alpha=sign)
+                if self.pooled:
+                    self.tensors["scatter"].add_(_gram(x), alpha=sign)
+
+    def absorb(self, other: "ClassStatistics", rows: Tensor) -> None:
+        """Adds another's classes to those at `rows`."""
+        with self._changing(rows.unique()):
+            self.counts.index_add_(0, rows, other.counts)
+            self.sums.index_add_(0, rows, other.sums)
+            if self.pooled:
+                self.tensors["scatter"] += other.tensors["scatter"]
+                self.tensors["degrees"] += other.tensors["degrees"]
+                self._shift(other.counts, other.sums, 1)
+
+    def select(self, rows: Tensor) -> None:
+        """Keeps these classes. What the others added to the covariance stays."""
+        self.tensors |= {"counts": self.counts[rows], "sums": self.sums[rows]}
+        self.revision += 1
 
     @property
     def counts(self) -> Tensor:
         return self.tensors["counts"]
 
     @property
+    def sums(self) -> Tensor:
+        return self.tensors["sums"]
+
+    @property
     def means(self) -> Tensor:
-        return self.tensors["sums"] / self.counts.clamp(min=1)[:, None]
+        return self.sums / self.counts.clamp(min=1)[:, None]
 
     @property
     def degrees_of_freedom(self) -> int:
-        return int(self.counts.sum() - self.counts.count_nonzero())
+        return int(self.tensors["degrees"])
 
     @property
     def covariance(self) -> Tensor:
         """Within classes, unbiased. Zero where no class has two different features."""
-        products = self.tensors["products"]
-        scatter = products - self.means.T @ self.tensors["sums"]
-        if scatter.trace() <= 1e-10 * products.trace():  # only the subtraction's rounding is left
+        scatter = self.tensors["scatter"]
+        energy = (self.sums.norm(dim=1) ** 2 / self.counts.clamp(min=1)).sum()
+        if scatter.trace() <= 1e-10 * energy:  # only the subtraction's rounding is left
             return torch.zeros_like(scatter)
         return scatter / self.degrees_of_freedom
+
+    @contextmanager
+    def _changing(self, rows: Tensor) -> Iterator[None]:
+        """Within the block, these classes' part of the scatter is Σxxᵀ, which simply adds."""
+        self._shift(self.counts[rows], self.sums[rows], 1)
+        yield
+        self.sums[rows[self.counts[rows] == 0]] = 0
+        self._shift(self.counts[rows], self.sums[rows], -1)
+        if self.pooled and not self.degrees_of_freedom:
+            self.tensors["scatter"].zero_()
+        self.revision += 1
+
+    def _shift(self, counts: Tensor, sums: Tensor, sign: int) -> None:
+        """Σxxᵀ = Σ(x - μ)(x - μ)ᵀ + n μμᵀ."""
+        if self.pooled:
+            roots = counts.clamp(min=1).double().sqrt()
+            self.tensors["scatter"].add_(_gram(sums / roots[:, None]), alpha=sign)
+            self.tensors["degrees"] -= sign * (counts.sum() - counts.count_nonzero())
+
+
+def _gram(x: Tensor) -> Tensor:
+    """NumPy sees that the product is symmetric and computes half of it."""
+    return torch.from_numpy(x.numpy().T @ x.numpy())
 
 
 def oas_shrinkage(covariance: Tensor, samples: int) -> float:
@@ -76,3 +131,10 @@ def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
     variance = float(covariance.diagonal().mean())
     identity = torch.eye(len(covariance), dtype=covariance.dtype)
     return (1 - shrinkage) * covariance + shrinkage * variance * identity if variance else identity
+
+
+def shrunk_factor(statistics: ClassStatistics, shrinkage: float | None) -> Tensor:
+    """L with L Lᵀ the shrunk covariance. Without a shrinkage, the data chooses one."""
+    covariance = statistics.covariance
+    shrinkage = shrinkage or oas_shrinkage(covariance, statistics.degrees_of_freedom)
+    return torch.linalg.cholesky(shrunk(covariance, shrinkage))

@@ -1,15 +1,23 @@
 """Figures, drawn without pyplot so that no display or global state is involved."""
 
 import math
+import warnings
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cambium.errors import CambiumError
 from cambium.experiments.results import Result
+from cambium.report.service import printable
+from cambium.service.evaluating import Evaluation
 from cambium.store.files import replacing
 
 MARKED_STAGES = 25
+MOST_PLOTTED_CLASSES = 40
+FORMATS = (".png", ".svg", ".pdf")
 
 
 def save_accuracy_plot(result: Result, path: Path) -> None:
@@ -39,5 +47,47 @@ def save_accuracy_plot(result: Result, path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    with replacing(path) as temporary:
-        figure.savefig(temporary, format=path.suffix[1:], dpi=150)
+    _save(figure, path)
+
+
+def save_confusion_plot(found: Evaluation, path: Path) -> None:
+    """Each true class's answers, as shares. Of many classes, those with the most errors."""
+    errors: Counter[str] = Counter(dict.fromkeys(found.photos, 0))
+    for name, answers in found.confusions.items():
+        errors.update(answers)
+        errors[name] += sum(answers.values())
+    shown = sorted(name for name, _ in errors.most_common(MOST_PLOTTED_CLASSES))
+    rows = [name for name in shown if name in found.photos]
+    counts = np.array([[found.confusions.get(row, {}).get(c, 0) for c in shown] for row in rows])
+    for position, name in enumerate(rows):
+        wrong = sum(found.confusions.get(name, {}).values())
+        counts[position, shown.index(name)] = found.photos[name] - wrong
+    shares = 100 * counts / np.array([found.photos[name] for name in rows])[:, None]
+    figure = Figure(figsize=(4.5 + 0.25 * len(shown), 3.5 + 0.25 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    for row, column in zip(*np.nonzero(counts), strict=True):
+        colour = "white" if shares[row, column] > 60 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", size=7, color=colour)
+    style = {"fontsize": 8, "parse_math": False}
+    axes.set_xticks(range(len(shown)), map(_shortened, shown), rotation=90, **style)
+    axes.set_yticks(range(len(rows)), map(_shortened, rows), **style)
+    part = f"; the {len(shown)} classes with most errors" * (len(shown) < len(errors))
+    axes.set(xlabel="Predicted", ylabel="True", title=f"Accuracy {found.accuracy:.1f}%{part}")
+    figure.colorbar(image, shrink=0.6, label="Share of the class's photos (%)")
+    _save(figure, path)
+
+
+def require_plot_name(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise CambiumError(f"A plot's name ends in {', '.join(FORMATS)}, unlike {path}.")
+
+
+def _shortened(name: str) -> str:
+    return printable(name if len(name) <= 30 else f"{name[:19]}…{name[-10:]}")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as temporary, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands for it
+        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=150)

@@ -16,6 +16,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CAMBIUM_CACHE") or platformdirs.user_cache_dir("cambium"))
 
 
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes when the file does; empty if there is none."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which becomes `path` if the block succeeds."""
@@ -26,6 +35,10 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno:  # the message should name the file that was meant
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -5,35 +5,48 @@ chunks/<sha256>.safetensors shared by the versions that need it
 """
 
 import contextlib
-import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-import safetensors.torch
 from filelock import FileLock
-from pydantic import BaseModel, StringConstraints, ValidationError
-from torch import Tensor
+from pydantic import AwareDatetime, BaseModel, StringConstraints, ValidationError
 
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, DamagedError
+from cambium.store import chunks, fingerprints
+from cambium.store.chunks import Chunk
 from cambium.store.files import PARTIAL, write_atomically
 
 FORMAT = 1
 KEPT_VERSIONS = 5
-CHUNK_BYTES = 16 * 2**20
 LOCK = ".lock"
 MANIFESTS = "[0-9]" * 6 + "*.json"
-CHUNKS = "[0-9a-f]" * 64 + ".safetensors"
-
-Groups = dict[str, dict[str, Tensor]]
 
 
-class _Manifest(BaseModel):
+class Manifest(BaseModel):
     format: int
+    time: AwareDatetime
+    note: str
+    """What was changed."""
+    parent: int | None
+    """The version that undoing this one leads to."""
     record: dict[str, Any]
     chunks: dict[str, list[Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]]]
     """For each group of tensors, its chunks by their SHA-256."""
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprints.of_json(self.model_dump(mode="json"))
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    manifest: Manifest
+    groups: dict[str, list[Chunk]]
 
 
 def versions(folder: Path) -> list[int]:
@@ -41,42 +54,107 @@ def versions(folder: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
+def existing(folder: Path) -> list[int]:
+    if found := versions(folder):
+        return found
+    raise CambiumError(f"There is no Cambium model in {folder}.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes writers take turns. It nests within a thread, and a killed process releases it."""
+    require_writable(folder)
+    is_new = not folder.exists()
+    with FileLock(folder.resolve() / LOCK, is_singleton=True):
+        try:
+            yield
+        finally:
+            if is_new and not versions(folder):  # a failed first update leaves nothing behind
+                with contextlib.suppress(OSError):
+                    (folder / LOCK).unlink()
+                    for empty in (*folder.iterdir(), folder):
+                        empty.rmdir()
+
+
 def commit(
     folder: Path,
     record: dict[str, Any],
-    groups: Mapping[str, Mapping[str, Tensor]],
-    keep: int = KEPT_VERSIONS,
-) -> int:
-    """Adds a version and drops all but the last `keep`. Returns its number."""
-    require_writable(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / LOCK):
-        existing = versions(folder)
-        chunks = {
-            group: [_write_chunk(folder, chunk) for chunk in _chunked(tensors)]
-            for group, tensors in groups.items()
-        }
-        manifest = _Manifest(format=FORMAT, record=record, chunks=chunks)
-        number = max(existing, default=0) + 1
-        content = json.dumps(manifest.model_dump(), indent=1).encode()
-        write_atomically(_manifest_path(folder, number), content)
-        with contextlib.suppress(CambiumError):  # a manifest we cannot read may need any chunk
-            _prune(folder, [*existing, number], keep)
-    return number
+    groups: Mapping[str, Sequence[Chunk]],
+    note: str = "",
+    keep: int | None = KEPT_VERSIONS,
+    repeating: Manifest | None = None,
+) -> Version:
+    """Adds a version and drops all but the last `keep`.
+
+    A version that repeats an earlier one takes its parent, so that undoing goes on backwards.
+    """
+    with locked(folder):
+        newest = max(versions(folder), default=None)
+        number = (newest or 0) + 1
+        try:
+            manifest = Manifest(
+                format=FORMAT,
+                time=datetime.now(UTC),
+                note=note,
+                parent=repeating.parent if repeating else newest,
+                record=record,
+                chunks={name: [c.write(folder) for c in group] for name, group in groups.items()},
+            )
+            content = manifest.model_dump(mode="json") | {"checksum": manifest.fingerprint}
+            write_atomically(_manifest_path(folder, number), json.dumps(content, indent=1).encode())
+        finally:
+            # The outcome is settled. A manifest that cannot be read may need any chunk.
+            with contextlib.suppress(CambiumError, OSError):
+                prune(folder, keep if number in versions(folder) else None)
+    return Version(number, manifest, {name: list(group) for name, group in groups.items()})
 
 
-def read(folder: Path, version: int | None = None) -> tuple[dict[str, Any], Groups]:
-    """The newest version unless one is named. Readers take no lock: old versions stay a while."""
-    existing = versions(folder)
-    if not existing:
-        raise CambiumError(f"There is no Cambium model in {folder}.")
-    if version is not None and version not in existing:
-        raise CambiumError(f"{folder} has the versions {existing}, not {version}.")
-    manifest = _read_manifest(_manifest_path(folder, version or existing[-1]))
-    return manifest.record, {
-        group: {name: t for digest in digests for name, t in _read_chunk(folder, digest).items()}
-        for group, digests in manifest.chunks.items()
-    }
+def read(folder: Path, version: int | None = None, without: Container[str] = ()) -> Version:
+    """The newest version unless one is named, without some groups. Readers take no lock."""
+    while True:
+        found = existing(folder)
+        if version is not None and version not in found:
+            raise CambiumError(f"{folder} has the versions {found}, not {version}.")
+        number = version or found[-1]
+        try:
+            manifest = read_manifest(folder, number)
+            wanted = {name: of for name, of in manifest.chunks.items() if name not in without}
+            groups = {name: chunks.read(folder, digests) for name, digests in wanted.items()}
+            return Version(number, manifest, groups)
+        except DamagedError:
+            if number in versions(folder):  # otherwise a writer has just dropped it
+                raise
+
+
+def read_manifest(folder: Path, number: int) -> Manifest:
+    path = _manifest_path(folder, number)
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise CambiumError(
+                f"{path} has format {content['format']}, and this release of Cambium reads up to "
+                f"{FORMAT}. Upgrade Cambium."
+            )
+        if content.pop("checksum") != fingerprints.of_json(content):
+            raise ValueError
+        return Manifest.model_validate(content)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, ValidationError) as error:
+        raise DamagedError(path) from error
+
+
+def prune(folder: Path, keep: int | None) -> None:
+    """Drops all but the last `keep` versions, and every file that the others do not need."""
+    with locked(folder):
+        for number in versions(folder)[:-keep] if keep else ():
+            _manifest_path(folder, number).unlink()
+        for part in ("versions", "chunks"):
+            for path in folder.glob(f"{part}/.*{PARTIAL}"):
+                path.unlink()
+        kept = [read_manifest(folder, number).chunks.values() for number in versions(folder)]
+        needed = {digest for groups in kept for group in groups for digest in group}
+        for path in folder.glob(chunks.PATTERN):
+            if path.stem not in needed:
+                path.unlink()
 
 
 def require_writable(folder: Path) -> None:
@@ -90,62 +168,5 @@ def require_writable(folder: Path) -> None:
         raise CambiumError(f"{folder / links[0]} is a link; a model keeps to its own folder.")
 
 
-def _chunked(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    chunk, size = {}, 0
-    for name, tensor in tensors.items():
-        chunk[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-        if size >= CHUNK_BYTES:
-            yield chunk
-            chunk, size = {}, 0
-    if chunk:
-        yield chunk
-
-
-def _write_chunk(folder: Path, tensors: dict[str, Tensor]) -> str:
-    content = safetensors.torch.save(tensors)
-    digest = hashlib.sha256(content).hexdigest()
-    path = _chunk_path(folder, digest)
-    if not path.is_file() or path.read_bytes() != content:
-        write_atomically(path, content)
-    return digest
-
-
-def _read_chunk(folder: Path, digest: str) -> dict[str, Tensor]:
-    path = _chunk_path(folder, digest)
-    content = path.read_bytes() if path.is_file() else b""
-    if hashlib.sha256(content).hexdigest() == digest:
-        with contextlib.suppress(safetensors.SafetensorError):
-            return safetensors.torch.load(content)
-    raise CambiumError(f"{path} is missing or damaged.")
-
-
-def _read_manifest(path: Path) -> _Manifest:
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] > FORMAT:
-            raise CambiumError(
-                f"{path} has format {content['format']}, and this release of Cambium reads up to "
-                f"{FORMAT}. Upgrade Cambium."
-            )
-        return _Manifest.model_validate(content)
-    except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
-        raise CambiumError(f"{path} is damaged ({type(error).__name__}).") from error
-
-
-def _prune(folder: Path, numbers: list[int], keep: int) -> None:
-    for number in numbers[:-keep]:
-        _manifest_path(folder, number).unlink()
-    kept = [_read_manifest(_manifest_path(folder, number)) for number in numbers[-keep:]]
-    needed = {digest for manifest in kept for group in manifest.chunks.values() for digest in group}
-    for path in [*folder.glob(f"chunks/{CHUNKS}"), *folder.glob(f"chunks/.*{PARTIAL}")]:
-        if path.stem not in needed:
-            path.unlink()
-
-
 def _manifest_path(folder: Path, number: int) -> Path:
     return folder / "versions" / f"{number:06d}.json"
-
-
-def _chunk_path(folder: Path, digest: str) -> Path:
-    return folder / "chunks" / f"{digest}.safetensors"

@@ -1,0 +1,48 @@
+"""The default: the nearest class mean by cosine, in the space that LDA whitens.
+
+A mean of n photos carries noise of its own, which lengthens it and so lowers its cosine with
+every photo. Dividing by the length that it would have without that noise puts a class of three
+photos on a level with one of five hundred.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cambium.methods.base import Inputs, Scores
+from cambium.methods.lda import LDA
+from cambium.methods.registry import register
+from cambium.methods.simplecil import SimpleCIL
+from cambium.methods.statistical import StatisticalMethod
+from cambium.parts.statistics import shrunk_factor
+
+LEAST_SIGNAL = 0.25  # of a mean's squared length: the noise's share is only an estimate
+
+
+@register("whitened-cosine")
+class WhitenedCosine(StatisticalMethod):
+    """The nearest whitened class mean by cosine, fair to classes with few photos."""
+
+    class Settings(SimpleCIL.Settings, LDA.Settings):
+        pass
+
+    kept_as = torch.float16
+    settings: Settings
+
+    def derive(self) -> dict[str, Tensor]:
+        statistics, means = self.statistics, self.statistics.means
+        factor = shrunk_factor(statistics, self.settings.shrinkage)
+        identity = torch.eye(len(factor), dtype=factor.dtype)
+        whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T.float()
+        # The origin counts as one more class, so that a lone class has a direction too.
+        centre = means.sum(0) / (len(means) + 1)
+        rows = means.sub_(centre).float() @ whitening
+        noise = (statistics.covariance.float() @ whitening * whitening).sum() / statistics.counts
+        squared = rows.norm(dim=1) ** 2
+        lengths = torch.maximum(squared - noise, LEAST_SIGNAL * squared).sqrt().clamp(min=1e-12)
+        return {"centre": centre, "whitening": whitening, "rows": rows.div_(lengths[:, None])}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        head = self.derived
+        directions = F.normalize((inputs["features"] - head["centre"]) @ head["whitening"])
+        return {"head": F.linear(self.settings.scale * directions, head["rows"])}

@@ -1,0 +1,126 @@
+"""Sorting the photos offered to a model into new, known, moved and unwanted ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cambium.data import names
+from cambium.data.images import ImageSet
+from cambium.errors import CambiumError, some, suggestion
+from cambium.model.ledger import Ledger
+from cambium.model.retired import Retired
+
+
+@dataclass(frozen=True)
+class Move:
+    old: str
+    new: str
+    photos: int
+
+
+class Intake:
+    """It changes nothing. `restore` names classes of the data to take up although retired."""
+
+    images: ImageSet
+    """To be learnt: new and moved photos, once each, under the model's names."""
+    moved_rows: np.ndarray
+    """The moved photos' rows in the ledger."""
+
+    def __init__(
+        self,
+        offered: ImageSet,
+        classes: Sequence[str],
+        ledger: Ledger,
+        retired: Retired,
+        restore: Iterable[str] = (),
+    ) -> None:
+        self._offered, self._restored = offered, _restored_keys(restore, offered)
+        self.retired = retired.without(self._restored)
+        self.notes: list[str] = []
+        rows = ledger.rows_of(offered.ids)
+        self._learnt_as = {i: [classes[ledger.labels[row]] for row in of] for i, of in rows.items()}
+        current = {names.key(name): name for name in classes}
+        targets = {label: self._target(label, current) for label in offered.present}
+        chosen = self._choose(targets, ledger.removed)
+        self.images = ImageSet.from_names(
+            [offered.sources[position] for position in chosen],
+            list(chosen.values()),
+            filter(None, targets.values()),
+        )
+        moved = {offered.sources[p].id: name for p, name in chosen.items()}
+        moved = {image_id: name for image_id, name in moved.items() if image_id in rows}
+        self.moved_rows = np.array([row for i in moved for row in rows[i]], np.int64)
+        counted = Counter((self._learnt_as[image_id][0], name) for image_id, name in moved.items())
+        self.moves = [Move(*pair, photos) for pair, photos in counted.items()]
+        self.notes += resemblances(
+            classes, [c for c in self.images.classes if names.key(c) not in current]
+        )
+
+    def _target(self, label: int, current: dict[str, str]) -> str | None:
+        """The model's name for a class of the data; None if it is not to be learnt."""
+        name = self._offered.classes[label]
+        own, renamed = current.get(names.key(name)), self.retired.renamed.get(names.key(name))
+        if own and renamed:  # the name has passed to another class: the photos tell which is meant
+            ids = self._offered.of_classes([label]).ids
+            votes = Counter(learnt for i in ids for learnt in self._learnt_as.get(i, ()))
+            own = own if votes[own] >= votes[renamed] else None
+        if own:
+            return own
+        if renamed:
+            self.notes.append(f"{name!r} was renamed, so its photos count as {renamed!r}.")
+            return current.get(names.key(renamed), renamed)
+        if names.key(name) in self.retired.removed:
+            self.notes.append(f"Left out {name!r}, which was removed. --restore brings it back.")
+            return None
+        return name
+
+    def _choose(self, targets: dict[int, str | None], removed: frozenset[bytes]) -> dict[int, str]:
+        """The class for each position whose photo is to be learnt."""
+        offered, unwanted = self._offered, []
+        wanted: dict[bytes, dict[str, int]] = defaultdict(dict)
+        for position, label in enumerate(offered.labels.tolist()):
+            source, target = offered.sources[position], targets[label]
+            if source.id in removed and names.key(offered.classes[label]) not in self._restored:
+                unwanted.append(source.name)
+            elif target:
+                wanted[source.id].setdefault(target, position)
+        if unwanted:
+            self.notes.append(
+                f"Left out removed photos: {some(unwanted)}. --restore CLASS brings them back."
+            )
+        chosen, self.known = {}, 0
+        for image_id, places in wanted.items():
+            known = not places.keys().isdisjoint(self._learnt_as.get(image_id, ()))
+            self.known += known
+            if len(places) > 1:
+                files = (f"{offered.sources[at].name} ({name})" for name, at in places.items())
+                outcome = "it keeps its class" if image_id in self._learnt_as else "it is left out"
+                self.notes.append(
+                    f"One photo has several classes, so {outcome}: {', '.join(files)}."
+                )
+            elif not known:
+                ((name, position),) = places.items()
+                chosen[position] = name
+        return chosen
+
+
+def resemblances(known: Iterable[str], new: Iterable[str]) -> list[str]:
+    """A note on each new name that may be another spelling of an earlier one."""
+    seen = {names.outline(name): name for name in known}
+    return [
+        f"{name!r} is a class of its own, although it looks like {other!r}."
+        for name in new
+        if (other := seen.setdefault(names.outline(name), name)) != name
+    ]
+
+
+def _restored_keys(restore: Iterable[str], offered: ImageSet) -> set[str]:
+    wanted, present = [restore] if isinstance(restore, str) else list(restore), offered.classes
+    for name in wanted:
+        if names.key(name) not in map(names.key, present):
+            raise CambiumError(
+                f"The data has no class {name!r} to restore.{suggestion(name, present)}"
+            )
+    return set(map(names.key, wanted))

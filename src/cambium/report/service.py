@@ -1,0 +1,186 @@
+"""A classifier in service, for the terminal."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+
+from cambium.errors import counted, some
+from cambium.model import Prediction, Update
+from cambium.service.estimates import ClassReport, Effect
+from cambium.service.evaluating import Evaluation
+from cambium.service.history import Entry
+from cambium.service.updating import Check, Report
+from cambium.store.spreadsheets import as_csv
+
+UNKNOWN = "(unknown)"
+
+
+def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
+    """Never wrapped or shortened, so that a path can be copied. `right` aligns columns so."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths, right = [max(map(cell_len, column)) for column in zip(*cells, strict=True)], set(right)
+
+    def padded(column: int, cell: str) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return gap + cell if column in right else cell + gap
+
+    return "\n".join("  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    """A name must not move the cursor or recolour the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def update_report(report: Report) -> str:
+    rows = [("Class", "Photos", "Recall (95% interval)", "Confused with", "")]
+    parts = [
+        _changes(report.update),
+        columns([*rows, *map(_class_row, report.classes)], right=[1]) if report.classes else "",
+        _effect(report.effect) if report.effect else "",
+        "\n".join(f"Cannot be estimated. {gap}" for gap in report.not_estimated),
+        _check(report.check) if report.check else "",
+    ]
+    return printable("\n\n".join(filter(None, parts)))
+
+
+def predictions_table(predictions: Sequence[Prediction]) -> str:
+    def others(p: Prediction) -> str:
+        return ", ".join(f"{name} {share:.1%}" for name, share in p.top[p.label is not None :])
+
+    rows = [
+        (p.path, p.label or UNKNOWN, f"{p.confidence:.1%}" if p.label else "", others(p))
+        for p in predictions
+    ]
+    heading = ("Path", "Label", "Confidence", "Next best" if any(row[3] for row in rows) else "")
+    return columns([heading, *rows], right=[2])
+
+
+def predictions_json(predictions: Sequence[Prediction], ranked: bool) -> str:
+    def line(p: Prediction) -> str:
+        top = {"top": [{"label": name, "confidence": share} for name, share in p.top]}
+        answer = {"path": p.path, "label": p.label, "confidence": p.confidence}
+        return json.dumps(answer | top if ranked else answer)
+
+    return "\n".join(map(line, predictions))
+
+
+def predictions_csv(predictions: Sequence[Prediction], ranked: bool) -> str:
+    ranks = len(predictions[0].top) if ranked else 0
+    heading = ["path", "label", "confidence"]
+    heading += [f"{name}_{rank + 1}" for rank in range(ranks) for name in heading[1:]]
+
+    def row(p: Prediction) -> list[str]:
+        pairs = [(p.label or "", p.confidence), *p.top[:ranks]]
+        return [p.path, *(cell for name, share in pairs for cell in (name, f"{share:.4f}"))]
+
+    return as_csv([heading, *map(row, predictions)]).removesuffix("\n")
+
+
+def evaluation_report(found: Evaluation) -> str:
+    rows = [
+        (name, found.photos[name], f"{accuracy:.1f}%", _counts(found.confusions.get(name, {})))
+        for name, accuracy in found.per_class.items()
+    ]
+    figures = {
+        "Accuracy": found.accuracy,
+        "Calibration error": found.calibration_error,
+        "False rejections": found.false_rejections,
+        "False acceptances": found.false_acceptances,
+    }
+    totals = [(name, f"{value:.1f}%") for name, value in figures.items() if value is not None]
+    table = columns([("Class", "Photos", "Accuracy", "Confused with"), *rows], right=[1, 2])
+    return "\n\n".join([table] * bool(rows) + [columns(totals, right=[1])])
+
+
+def history_table(entries: Sequence[Entry]) -> str:
+    def row(entry: Entry) -> tuple[object, ...]:
+        if entry.time is None:
+            return entry.version, "", "", "", entry.note
+        time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}"
+        return entry.version, time, entry.classes, entry.photos, entry.note
+
+    heading = ("Version", "Time", "Classes", "Photos", "Change")
+    return columns([heading, *map(row, entries)], right=[0, 2, 3])
+
+
+def info_report(info: dict[str, Any]) -> str:
+    view, settings = info["view"], ", ".join(f"{k}={v}" for k, v in info["settings"].items())
+    place = "inside the model" if info["self_contained"] else "from the hub"
+    whole = view["squash"] and view["size"] == view["resize"]
+    lines = {
+        "Version": f"{info['version']}, of {info['time'].astimezone():%Y-%m-%d %H:%M}",
+        "Method": f"{info['method']} ({settings})",
+        "Backbone": f"{info['backbone']}, {place}",
+        "View": f"{'the whole frame' if whole else 'the centre'} at {view['size']} pixels",
+        "Calibration": info["calibration"],
+        "Classes": len(info["classes"]),
+        "Photos": f"{info['photos']}, with the features of {info['photos_with_features']}",
+        "Size": f"{info['bytes'] / 1e6:.1f} MB",
+        "Renamed": ", ".join(f"{old} to {new}" for old, new in info["renamed"].items()),
+        "Removed": ", ".join(info["removed"]),
+    }
+    facts = columns([line for line in lines.items() if line[1] != ""])
+    return f"{facts}\n\n{columns([('Class', 'Photos'), *info['classes'].items()], right=[1])}"
+
+
+def _changes(update: Update) -> str:
+    fresh = update.images - sum(move.photos for move in update.relabelled)
+    known = f" Already learnt: {counted(update.already_learnt, 'photo')}." * bool(
+        update.already_learnt
+    )
+    new = f"New: {counted(fresh, 'photo')}, {counted(len(update.new_classes), 'class')}."
+    return "\n".join(
+        [
+            (new if update.images else "Nothing new to learn.") + known,
+            *(
+                f"Relabelled {counted(m.photos, 'photo')} from {m.old!r} to {m.new!r}."
+                for m in update.relabelled
+            ),
+            *(f"{name!r} has no photos left, and is no longer a class." for name in update.emptied),
+            *[f"Skipped {counted(len(update.skipped), 'unreadable file')}."] * bool(update.skipped),
+            *update.notes,
+        ]
+    )
+
+
+def _class_row(found: ClassReport) -> tuple[str, ...]:
+    recall = found.recall
+    return (
+        found.name + " (new)" * found.is_new,
+        str(found.photos) if found.added == found.photos else f"{found.photos} (+{found.added})",
+        f"{recall.value:3.0f}% ({recall.low:.0f}-{recall.high:.0f})" if recall else "not estimated",
+        _counts(found.confused_with),
+        "needs more photos" if found.needs_more_photos else "",
+    )
+
+
+def _effect(effect: Effect) -> str:
+    which = "Old classes"
+    if effect.classes < effect.untouched:
+        which = f"The {effect.classes} old classes most at risk, of {effect.untouched}"
+    harmed = ", ".join(f"{name} (-{points:.0f})" for name, points in effect.harmed.items())
+    return (
+        f"{which}: {effect.before:.1f}% before, {effect.after:.1f}% after, cross-validated on "
+        f"{effect.photos} photos." + f"\nLosing most points: {harmed}." * bool(harmed)
+    )
+
+
+def _check(check: Check) -> str:
+    parts = ["Check passed." if check.passed else "Check failed."]
+    if check.before is not None:
+        parts.append(
+            f"Old classes: {check.before:.1f}% before, {check.after:.1f}% after, on "
+            f"{counted(check.photos, 'held-out photo')}."
+        )
+    if check.new_classes is not None:
+        parts.append(f"New classes: {check.new_classes:.1f}%.")
+    if check.left_out:
+        parts.append(f"Left out as learnt, or of an unknown class: {check.left_out}.")
+    return " ".join(parts)
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return some([f"{name} ({count})" for name, count in counts.items()], 3)

@@ -1,0 +1,1 @@
+"""A classifier in service: updates and their reports, evaluation, merging, import and export."""

@@ -1,0 +1,63 @@
+"""What keeps two models, or a model and a request, from being the same kind of model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cambium.data.stage import Plan
+from cambium.model import Model
+from cambium.model.options import ModelOptions
+from cambium.nets.backbone import Backbone, Description
+
+
+def between(first: Model, second: Model) -> list[str]:
+    """The differences that make their features or their sums incomparable."""
+    if first.method.name != second.method.name:
+        return [f"method ({first.method.name} and {second.method.name})"]
+    one, other = first.engine, second.engine
+    return _backbones(one.backbone.description, other.backbone.description) or [
+        *_fields("view", one.view.identity(), other.view.identity()),
+        *_fields("setting", *(model.method.settings.model_dump() for model in (first, second))),
+    ]
+
+
+def from_request(model: Model, options: ModelOptions, plan: tuple[int, int] | None) -> list[str]:
+    """Only the options that were given count: the others are the model's own."""
+    engine, given, own = model.engine, options.model_fields_set, model.engine.backbone.description
+    name = options.backbone if "backbone" in given else own.architecture.name
+    if name not in (own.architecture.name, own.hub_name) or (options.weights and not own.hub_name):
+        asked = Backbone.open(name, options.weights, own.size).description
+        if found := _backbones(own, asked):
+            return found
+    view = engine.view
+    if options.preprocess:
+        view = (options.named_view("backbone") or own.architecture.view).at_size(own.size)
+    settings = model.method.settings
+    wanted = settings.parse(settings.model_dump() | options.settings, model.method.name)
+    return [
+        *_fields("view", engine.view.model_dump(), options.adjusted(view).model_dump()),
+        *_fields("setting", settings.model_dump(), wanted.model_dump()),
+        *(
+            [f"seed ({engine.seed} and {options.seed})"]
+            if "seed" in given and options.seed != engine.seed
+            else []
+        ),
+        *([f"plan ({model.plan} and {Plan(*plan)})"] if plan and Plan(*plan) != model.plan else []),
+    ]
+
+
+def _backbones(first: Description, second: Description) -> list[str]:
+    one, other = first.architecture, second.architecture
+    same_net = one.name.partition(".")[0] == other.name.partition(".")[0]
+    if same_net and first.fingerprint == second.fingerprint:
+        return _fields("backbone's argument", one.arguments, other.arguments)
+    if one.name != other.name:
+        return [f"backbone ({one.name} and {other.name})"]
+    return [f"backbone weights ({first.fingerprint[:8]} and {second.fingerprint[:8]})"]
+
+
+def _fields(kind: str, first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{kind} {key} ({first.get(key)} and {second.get(key)})"
+        for key in {**first, **second}
+        if first.get(key) != second.get(key)
+    ]

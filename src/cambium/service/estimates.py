@@ -1,0 +1,174 @@
+"""What an update did to each class, estimated by cross-validation."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from cambium.errors import some
+from cambium.methods.statistical import StatisticalMethod
+from cambium.model import Model, Update, folds
+from cambium.model.ledger import Ledger
+
+Z = 1.96  # for 95% intervals
+ENOUGH_RECALL = 60  # a class needs more photos while its interval reaches below this
+MOST_CONFUSIONS = 3
+OLD_PER_CHANGED = 30  # the old classes most like a changed one are the ones that it can harm
+
+
+@dataclass(frozen=True)
+class Recall:
+    """In percent, with Wilson's 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, right: int, photos: int) -> "Recall":
+        middle = (right + Z**2 / 2) / (photos + Z**2)
+        half = Z / (photos + Z**2) * math.sqrt(right * (photos - right) / photos + Z**2 / 4)
+        return cls(
+            100 * right / photos, max(0, 100 * (middle - half)), min(100, 100 * (middle + half))
+        )
+
+
+@dataclass(frozen=True)
+class ClassReport:
+    name: str
+    is_new: bool
+    added: int
+    photos: int
+    recall: Recall | None
+    confused_with: dict[str, int]
+    """The classes that most of its held-out photos were wrongly given to."""
+    needs_more_photos: bool | None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Cross-validated accuracy in percent, on old classes that the update did not touch."""
+
+    before: float
+    after: float
+    photos: int
+    classes: int
+    """The number tested: all `untouched` ones, or those most like the changed classes."""
+    untouched: int
+    harmed: dict[str, float]
+    """The classes that lose most, and how many points of recall."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model's knowledge at one moment."""
+
+    method: StatisticalMethod | None
+    ledger: Ledger
+    classes: list[str]
+
+    @classmethod
+    def of(cls, model: Model) -> "Snapshot":
+        method = model.method.among() if isinstance(model.method, StatisticalMethod) else None
+        return cls(method, model.ledger, model.classes)
+
+
+class Estimates:
+    """`gaps` has a sentence on everything that cannot be estimated."""
+
+    def __init__(self, before: Snapshot, model: Model, update: Update) -> None:
+        self._model, self._labels = model, {name: c for c, name in enumerate(model.classes)}
+        self._testable = folds.testable(model.ledger, len(model.classes))
+        self.gaps: list[str] = []
+        self.effect: Effect | None = None
+        changed, answers = [self._labels[name] for name in update.added], {}
+        if not isinstance(method := model.method, StatisticalMethod):
+            self.gaps.append(
+                f"Recall and the effect on old classes: {method.name} would have to be trained "
+                "again for each fold. --check measures them on held-out photos."
+            )
+        elif len(model.classes) == 1:
+            self.gaps.append("Recall: the model has only one class.")
+        else:
+            answers = self._answers(method, changed)
+            self.effect = self._effect(before, method, changed, update)
+        photos, new = model.photos, set(update.new_classes)
+        self.classes = [
+            self._report(name, name in new, added, photos[name], answers.get(self._labels[name]))
+            for name, added in update.added.items()
+        ]
+
+    def _answers(self, method: StatisticalMethod, changed: list[int]) -> dict[int, Counter[int]]:
+        tested, answers = [label for label in changed if self._testable[label]], {}
+        if lone := [self._model.classes[c] for c in changed if not self._testable[c]]:
+            self.gaps.append(f"Recall of {some(lone)}: that takes at least two photos.")
+        for start in range(0, len(tested), folds.MOST_CLASSES):
+            group = tested[start : start + folds.MOST_CLASSES]
+            answers |= _held_out_answers(
+                method, self._model.ledger, group, folds.rivals(method, group)
+            )
+        return answers
+
+    def _report(
+        self, name: str, is_new: bool, added: int, photos: int, answers: Counter[int] | None
+    ) -> ClassReport:
+        if answers is None:
+            return ClassReport(name, is_new, added, photos, None, {}, photos < 2 or None)
+        label = self._labels[name]
+        recall = Recall.of(answers[label], answers.total())
+        wrong = [(self._model.classes[c], n) for c, n in answers.most_common() if c != label]
+        confusions = dict(wrong[:MOST_CONFUSIONS])
+        return ClassReport(
+            name, is_new, added, photos, recall, confusions, recall.low < ENOUGH_RECALL
+        )
+
+    def _effect(
+        self, before: Snapshot, method: StatisticalMethod, changed: list[int], update: Update
+    ) -> Effect | None:
+        names, touched = self._model.classes, {*update.added, *(m.old for m in update.relabelled)}
+        untouched = [self._labels[name] for name in before.classes if name not in touched]
+        if unseen := [names[label] for label in untouched if not self._testable[label]]:
+            self.gaps.append(
+                f"The effect on {some(unseen)}: the ledger has fewer than two photos of each. "
+                "--check measures it on held-out photos."
+            )
+        old = np.array([label for label in untouched if self._testable[label]])
+        if not len(old) or before.method is None:
+            return None
+        if len(old) > folds.FEWEST_CLASSES:
+            closeness = folds.similarities(method, changed[: folds.MOST_CLASSES])
+            closeness = (closeness - closeness.amax(1, keepdim=True)).amax(0).numpy()
+            old = old[np.argsort(-closeness[old], kind="stable")][: OLD_PER_CHANGED * len(changed)]
+        tested = folds.sample(self._model.ledger, old.tolist())
+        rivals = [*folds.rivals(method, tested), *changed[: folds.ALL_RIVALS]]
+        formerly = {name: label for label, name in enumerate(before.classes)}
+        former_rivals = {names[label] for label in rivals}.union(update.emptied) & formerly.keys()
+        then = _held_out_answers(
+            before.method,
+            before.ledger,
+            [formerly[names[label]] for label in tested],
+            [formerly[name] for name in former_rivals],
+        )
+        now = _held_out_answers(method, self._model.ledger, tested, rivals)
+        right_then = np.array([then[formerly[names[c]]][formerly[names[c]]] for c in tested])
+        right_now, photos = np.array([(now[c][c], now[c].total()) for c in tested]).T
+        losses = 100 * (right_then - right_now) / photos
+        worst = np.argsort(-losses, kind="stable")[:MOST_CONFUSIONS]
+        return Effect(
+            before=float(100 * right_then.sum() / photos.sum()),
+            after=float(100 * right_now.sum() / photos.sum()),
+            photos=int(photos.sum()),
+            classes=len(tested),
+            untouched=len(untouched),
+            harmed={names[tested[at]]: float(losses[at]) for at in worst if losses[at] > 0},
+        )
+
+
+def _held_out_answers(
+    method: StatisticalMethod, ledger: Ledger, classes: list[int], rivals: list[int]
+) -> dict[int, Counter[int]]:
+    """For each class, how often each label was predicted for its photos."""
+    trial = folds.Trial(method, ledger, classes, rivals)
+    truth, predicted = trial.columns[trial.labels], trial.columns[trial.scores().argmax(1).numpy()]
+    return {label: Counter(predicted[truth == label].tolist()) for label in classes}

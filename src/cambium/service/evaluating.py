@@ -1,0 +1,128 @@
+"""A model against labelled photos that it has not learnt."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from cambium import metrics
+from cambium.data import names
+from cambium.data.images import ImageSet
+from cambium.data.reading import read
+from cambium.errors import CambiumError, some
+from cambium.model import Model
+from cambium.model.calibration import Calibration
+
+FEWEST_TO_CALIBRATE = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Percentages. Accuracy is that of the best class, on the photos of known classes."""
+
+    accuracy: float | None
+    per_class: dict[str, float]
+    photos: dict[str, int]
+    confusions: dict[str, dict[str, int]]
+    """For each true class, how often each other class was predicted."""
+    calibration_error: float | None
+    false_rejections: float | None
+    """Photos of known classes that were called unknown, if that was asked for."""
+    false_acceptances: float | None
+    """Photos of classes never learnt that were given a label."""
+    never_learnt: dict[str, int]
+    """Classes of the data that the model lacks, with their numbers of photos."""
+    already_learnt: int
+    """Photos that the model has learnt, which flatter it."""
+
+
+class Holdout:
+    """Readable photos: the test split of data that has one, and otherwise all of it."""
+
+    def __init__(self, model: Model, data: Any, skip_unreadable: bool = False) -> None:
+        train, test = read(data)
+        (self.images,), _ = model.engine.screen(test or train, skip=skip_unreadable)
+
+    def truth(self, model: Model) -> np.ndarray:
+        """Each photo's label in the model, former names included; -1 for a class that it lacks."""
+        labels = {names.key(name): label for label, name in enumerate(model.classes)}
+        former = {old: labels.get(names.key(new), -1) for old, new in model.retired.renamed.items()}
+        labels = former | labels
+        of_class = np.array([labels.get(names.key(name), -1) for name in self.images.classes])
+        return of_class[self.images.labels]
+
+    def learnt(self, model: Model) -> np.ndarray:
+        """True for each photo that the model has learnt under this very class."""
+        rows, labels = model.ledger.rows_of(self.images.ids), model.ledger.labels
+        pairs = zip(self.images.ids, self.truth(model), strict=True)
+        return np.array([label in labels[rows.get(image_id, [])] for image_id, label in pairs])
+
+    def right(self, model: Model) -> np.ndarray:
+        if not model.classes:
+            return np.zeros(len(self.images), bool)
+        return _Answers(model, self.images).best == self.truth(model)
+
+
+class _Answers:
+    def __init__(self, model: Model, images: ImageSet) -> None:
+        parts = [
+            (*scores.max(1), model.calibration.probabilities(scores).amax(1))
+            for _, scores in model.scores_in_blocks(images)
+        ]
+        self.tops, self.best, self.confidences = map(np.concatenate, zip(*parts, strict=True))
+
+
+def evaluate(
+    model: Model,
+    data: Any,
+    labels: Any = None,
+    *,
+    unknown: float | None = None,
+    skip_unreadable: bool = False,
+) -> Evaluation:
+    """`data` is as for `Model.learn`, and `unknown` as for `Model.predict`."""
+    least = None if unknown is None else model.calibration.threshold(unknown)
+    holdout = Holdout(model, data if labels is None else (data, labels), skip_unreadable)
+    images, truth = holdout.images, holdout.truth(model)
+    known = truth >= 0
+    if not known.any() and least is None:
+        raise CambiumError(f"The model has none of the data's classes: {some(images.classes)}.")
+    answers = _Answers(model, images)
+    right = (answers.best == truth)[known]
+    photos = Counter(np.sort(truth[known]).tolist())
+    pairs = Counter(zip(truth[known].tolist(), answers.best[known].tolist(), strict=True))
+    confusions: dict[str, dict[str, int]] = {}
+    for (label, predicted), count in pairs.most_common():
+        if label != predicted:
+            confusions.setdefault(model.classes[label], {})[model.classes[predicted]] = count
+    return Evaluation(
+        accuracy=metrics.percent(right),
+        per_class={model.classes[c]: 100 * pairs[c, c] / count for c, count in photos.items()},
+        photos={model.classes[label]: count for label, count in photos.items()},
+        confusions=confusions,
+        calibration_error=metrics.calibration_error(answers.confidences[known], right),
+        false_rejections=None if least is None else metrics.percent(answers.tops[known] < least),
+        false_acceptances=None if least is None else metrics.percent(answers.tops[~known] >= least),
+        never_learnt=dict(Counter(images.classes[label] for label in images.labels[~known])),
+        already_learnt=int(holdout.learnt(model).sum()),
+    )
+
+
+def calibrate(model: Model, data: Any, labels: Any = None, *, skip_unreadable: bool = False) -> int:
+    """Fits the confidence and the unknown threshold, until the model next changes.
+
+    It uses the photos of known classes that the model has not learnt, and returns their number.
+    """
+    holdout = Holdout(model, data if labels is None else (data, labels), skip_unreadable)
+    truth = holdout.truth(model)
+    usable = (truth >= 0) & ~holdout.learnt(model)
+    if usable.sum() < FEWEST_TO_CALIBRATE:
+        raise CambiumError(
+            f"Calibrating takes at least {FEWEST_TO_CALIBRATE} photos of known classes that the "
+            f"model has not learnt; the data has {usable.sum()}."
+        )
+    scores = torch.cat([s for _, s in model.scores_in_blocks(holdout.images.subset(usable))])
+    model.calibration = Calibration.fit("holdout", scores, truth[usable], scores.amax(1))
+    return len(scores)

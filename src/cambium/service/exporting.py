@@ -1,0 +1,139 @@
+"""A model as one ONNX file: from an image's pixels to a name."""
+
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cambium import defaults
+from cambium.engine.encoding import as_function
+from cambium.errors import CambiumError
+from cambium.model import Model
+from cambium.store.files import write_atomically
+
+try:
+    import onnx
+    import onnxruntime
+    import onnxscript  # noqa: F401  torch's exporter needs it
+
+    from cambium.service.onnx_view import view_graph
+except ImportError as error:
+    raise CambiumError(f"Exporting needs {error.name}: pip install 'cambium[onnx]'") from error
+
+OPSET = 18  # the first whose Resize antialiases
+MAX_BYTES = 2**31 - 2**24  # of one protocol buffer
+OUTPUTS = ["index", "confidence", "unknown", "probabilities"]
+TOLERANCE = 0.02  # on a probability; a few pixels round the other way
+
+
+def export(
+    model: Model,
+    file: str | os.PathLike[str],
+    *,
+    unknown: float | None = None,
+    overwrite: bool = False,
+) -> float | None:
+    """Writes the file once ONNX Runtime agrees with the model on a test image.
+
+    `unknown` is the false-rejection rate, by default 5% if the model has the photos for that.
+    It returns the rate that the file has.
+    """
+    path = Path(file)
+    if path.is_dir() or (path.exists() and not overwrite):
+        raise CambiumError(
+            f"{path} exists. Choose another name, or replace a file with --overwrite."
+        )
+    if not model.classes:
+        raise CambiumError("The model has not learnt any class yet.")
+    if unknown is None and defaults.FALSE_REJECTIONS * (len(model.calibration.tops) + 1) >= 1:
+        unknown = defaults.FALSE_REJECTIONS
+    least = -np.inf if unknown is None else model.calibration.threshold(unknown)
+    view, net = model.engine.view, _Whole(model, least).eval()
+    preparing = view_graph(view)
+    if sum(tensor.nbytes for tensor in net.state_dict().values()) > MAX_BYTES:
+        raise CambiumError("The model is larger than the 2 GB that one ONNX file can hold.")
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 13, 3), np.uint8)
+    image = Image.fromarray(coarse).resize((3 * view.resize + 1, 2 * view.resize))
+    pixels = view.normalise(
+        torch.tensor(np.array(view.centre(image)))[None].to(model.engine.device)
+    )
+    with torch.no_grad():
+        expected = net(pixels)[-1].cpu().numpy()  # this also derives the head before it is traced
+        exported = _traced(net, pixels.contiguous(), model.method.name)
+    _complete(exported, preparing, model.classes)
+    properties = {"classes": json.dumps(model.classes), "false_rejections": json.dumps(unknown)}
+    onnx.helper.set_model_props(exported, properties)
+    content = exported.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    (found,) = session.run(["probabilities"], {"image": np.array(image)})
+    if not np.abs(found - expected).max() <= TOLERANCE:
+        raise CambiumError("ONNX Runtime does not give the model's answer, so nothing was written.")
+    write_atomically(path, content)
+    return unknown
+
+
+class _Whole(nn.Module):
+    """From one image's normalised pixels to `OUTPUTS`."""
+
+    def __init__(self, model: Model, least: float) -> None:
+        super().__init__()
+        self.method, self.net, self.backbone = (
+            model.method,
+            model.engine.backbone.net,
+            model.engine.backbone,
+        )
+        self.calibration, self.least = model.calibration, least
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        encoders = self.method.encoders().items()
+        inputs = {name: as_function(encoder, self.backbone)(pixels) for name, encoder in encoders}
+        heads = self.method(inputs | {"pixels": pixels} if self.method.reads_pixels else inputs)
+        scores = next(iter(heads.values()))
+        probabilities = self.calibration.probabilities(scores)[0]
+        return scores[0].argmax(), probabilities.max(), scores.max() < self.least, probabilities
+
+
+def _traced(net: nn.Module, pixels: Tensor, method: str) -> Any:
+    exporter = logging.getLogger("torch.onnx")
+    level = exporter.level
+    exporter.setLevel(logging.ERROR)  # it lists the optional packages that it did not find
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                net,
+                (pixels,),
+                input_names=["pixels"],
+                output_names=OUTPUTS,
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CambiumError(f"{method} on this backbone cannot be exported: {cause}") from error
+    finally:
+        exporter.setLevel(level)
+    assert program is not None
+    return program.model_proto
+
+
+def _complete(exported: Any, preparing: Any, classes: list[str]) -> None:
+    """Puts the view before the net, and the class names after it."""
+    graph, helper, text = exported.graph, onnx.helper, onnx.TensorProto.STRING
+    for part in (graph, *graph.node, *graph.value_info, *graph.output):
+        del part.metadata_props[:]  # stack traces, with the paths of the machine that exported
+    for position, node in enumerate(preparing.node):
+        graph.node.insert(position, node)
+    graph.initializer.extend(preparing.initializer)
+    graph.input[0].CopyFrom(preparing.input[0])
+    encoded = [name.encode(errors="backslashreplace") for name in classes]
+    graph.initializer.append(helper.make_tensor("names", text, [len(classes)], encoded))
+    graph.node.append(helper.make_node("Gather", ["names", OUTPUTS[0]], ["label"]))
+    graph.output[0].CopyFrom(helper.make_tensor_value_info("label", text, []))

@@ -1,0 +1,253 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import SMALL, SMALL_FLAGS, digits, renamed, snapshot, write_folders
+from scipy.stats import binomtest
+
+import cambium
+from cambium import CambiumError, RejectedError
+from cambium.engine import cache
+from cambium.service.estimates import Recall
+
+HOLDOUT = digits(range(4), slice(30, 40))
+RIVAL = renamed(digits([1], slice(10, 30)), "also one")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    cambium.learn(tmp_path / "model", digits([0, 1]), **SMALL)
+    return tmp_path / "model"
+
+
+def classes(folder):
+    return list(cambium.info(folder)["classes"])
+
+
+@pytest.mark.parametrize(("right", "photos"), [(0, 3), (5, 5), (17, 20)])
+def test_the_interval_is_wilsons(right, photos):
+    expected, found = (
+        binomtest(right, photos).proportion_ci(method="wilson"),
+        Recall.of(right, photos),
+    )
+    assert (found.low / 100, found.high / 100) == pytest.approx(tuple(expected), abs=1e-4)
+
+
+def test_the_report_finds_the_confusion_and_the_harm(folder):
+    report = cambium.learn(folder, RIVAL)
+    (rival,) = report.classes
+    assert (rival.is_new, rival.photos, list(rival.confused_with), report.version) == (
+        True,
+        20,
+        ["1"],
+        2,
+    )
+    assert rival.recall.low < rival.recall.value < rival.recall.high
+    assert (report.effect.before, report.effect.photos, list(report.effect.harmed)) == (
+        100,
+        20,
+        ["1"],
+    )
+    assert report.effect.after < 100
+
+
+def test_what_cannot_be_estimated_is_said_to_be_so(folder, tmp_path):
+    report = cambium.learn(
+        folder, digits([2], slice(1)) + digits([4], slice(3)) + digits([7], slice(20))
+    )
+    assert [(c.recall is None, c.needs_more_photos) for c in report.classes] == [
+        (1, 1),
+        (0, 1),
+        (0, 0),
+    ]
+    assert "Recall of 2" in report.not_estimated[0]
+    assert "effect on 2" in cambium.learn(folder, digits([5])).not_estimated[0]
+    trained = {"method": "finetune", "settings": {"epochs": 1}}
+    report = cambium.learn(tmp_path / "trained", digits([0, 1], slice(2)), **trained, **SMALL)
+    assert (report.effect, "finetune" in report.not_estimated[0]) == (None, True)
+
+
+def test_a_harmful_update_a_dry_run_and_a_repeat_change_nothing(folder, tmp_path):
+    before = snapshot(folder)
+    with pytest.raises(RejectedError, match="would fall") as rejected:
+        cambium.learn(folder, RIVAL, check=HOLDOUT, max_drop=5)
+    check = rejected.value.report.check
+    assert (check.photos, check.left_out, check.before - check.after > 5) == (20, 20, True)
+    assert cambium.learn(folder, digits([2]), dry_run=True).update.new_classes == ["2"]
+    assert cambium.learn(folder, digits([0, 1]), **SMALL).version is None
+    assert snapshot(folder) == before
+    cambium.learn(tmp_path / "new", digits([2]), dry_run=True, **SMALL)
+    assert not (tmp_path / "new").exists()
+    assert (
+        cambium.learn(folder, RIVAL, check=HOLDOUT, max_drop=check.before - check.after).version
+        == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"check": digits([0, 1])}, "that it has not learnt"),
+        ({"max_drop": 1}, "goes with --check"),
+        ({"method": "lda"}, "learnt with whitened-cosine, not lda"),
+        ({"image_size": 96}, r"view size \(64 and 96\)"),
+        ({"whole_frame": True}, "view squash|view resize"),
+        ({"settings": {"shrinkage": 0.5}}, r"setting shrinkage \(None and 0.5\)"),
+        ({"backbone": "resnet18.a1_in1k"}, "differ in backbone"),
+    ],
+)
+def test_a_request_that_does_not_fit_is_refused(folder, options, cause):
+    with pytest.raises(CambiumError, match=cause):
+        cambium.learn(folder, digits([2]), **options)
+    assert classes(folder) == ["0", "1"]
+
+
+def test_a_failed_first_update_leaves_no_folder(tmp_path):
+    with pytest.raises(CambiumError, match="cannot be read"):
+        cambium.learn(tmp_path / "model", ([b"broken"], ["cat"]), **SMALL)
+    assert not list(tmp_path.iterdir())
+
+
+def test_updates_at_once_take_turns_and_readers_see_whole_versions(folder):
+    with ThreadPoolExecutor(3) as pool:
+        updates = [pool.submit(cambium.learn, folder, digits([digit])) for digit in (2, 3, 4)]
+        while not all(update.done() for update in updates):
+            assert set(cambium.load(folder).photos.values()) == {10}
+    assert sorted(update.result().version for update in updates) == [2, 3, 4]
+    assert sorted(classes(folder)) == list("01234")
+
+
+KILLED = """
+import itertools, os, shutil, signal, sys, cambium
+from cambium.service import updating
+from helpers import digits
+
+def killed_at(point):
+    events = itertools.count()
+    def audit(event, arguments):
+        if event in ("os.rename", "os.remove") and str(arguments[0]).startswith(copy):
+            if next(events) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.addaudithook(audit)
+    cambium.learn(copy, images, progress=False)
+    os._exit(0)
+
+images = digits([2])
+for point in itertools.count():
+    copy = str(shutil.copytree(sys.argv[1], f"{sys.argv[2]}/{point}"))
+    if not os.fork():
+        killed_at(point)
+    if os.wait()[1] != signal.SIGKILL:
+        break
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
+def test_an_update_killed_at_any_write_is_all_or_nothing(folder, tmp_path):
+    for photo in range(10, 14):  # with five versions, the update also has one to drop
+        cambium.learn(folder, digits([0], slice(photo, photo + 1)))
+    cambium.learn(folder, digits([2]), dry_run=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", KILLED, folder, tmp_path / "copies"]
+    subprocess.run(command, check=True, env=environment)
+    copies = list((tmp_path / "copies").iterdir())
+    assert len(copies) > 8
+    assert {"".join(classes(copy)) for copy in copies} == {"01", "012"}
+    for copy in copies:
+        cambium.learn(copy, digits([2, 3]))
+        assert cambium.load(copy).photos == {"0": 14, "1": 10, "2": 10, "3": 10}
+        assert not list(copy.rglob("*.partial"))
+
+
+def test_rolling_back_undoes_one_change_after_another(folder):
+    cambium.learn(folder, digits([2]))
+    with cambium.editing(folder, "tidied") as model:
+        model.remove("0")
+    assert (cambium.rollback(folder), classes(folder)) == (2, list("012"))
+    assert (cambium.rollback(folder), classes(folder)) == (1, list("01"))
+    with pytest.raises(CambiumError, match="no version from before"):
+        cambium.rollback(folder)
+    assert (cambium.rollback(folder, 3), classes(folder)) == (3, list("12"))
+    assert [entry.note for entry in cambium.history(folder)][2:4] == [
+        "tidied",
+        "rolled back to version 2",
+    ]
+
+
+def test_any_damaged_file_is_named_and_can_be_rolled_back(folder, tmp_path):
+    for digit in range(2, 6):
+        first = set(snapshot(folder))
+        cambium.learn(folder, digits([digit]))
+        written = sorted(set(snapshot(folder)) - first)
+        assert len(written) == 4
+        path = written[digit - 2]
+        path.write_bytes(path.read_bytes().replace(b"0", b"1"))
+        with pytest.raises(CambiumError, match=f"{path.name} is missing or damaged"):
+            cambium.load(folder)
+        cambium.rollback(folder)
+        assert (classes(folder), bool(cambium.history(folder))) == (["0", "1"], True)
+
+
+def test_purging_leaves_no_feature_of_a_removed_photo(tmp_path, empty_cache):
+    folder = tmp_path / "model"
+    cambium.learn(folder, digits([0, 1]), **SMALL)
+    with cambium.editing(folder) as model:
+        feature = model.ledger.blocks[0].tensors["features"][0].numpy().tobytes()
+        model.remove("0")
+    assert any(feature in content for content in snapshot(folder).values())
+    assert (cambium.purge(folder).versions, cache.chunk_files()) == (1, [])
+    assert not any(feature in content for content in snapshot(folder).values())
+    assert classes(folder) == ["1"]
+
+
+def test_the_commands_print_what_programs_read(cli, digit_folders, tmp_path):
+    write_folders(tmp_path / "more", renamed(digits([8], slice(4)), "=SUM(A1)"))
+    assert "New: 60 photos, 6 classes" in cli("learn", "m", digit_folders, *SMALL_FLAGS)[1]
+    assert "Nothing new" in cli("learn", "m", digit_folders)[1]
+    assert json.loads(cli("learn", "m", "more", "--format", "json")[1])["version"] == 2
+    lines = cli("predict", "m", "more", "--format", "json", "--top-k", 2)[1].splitlines()
+    first = json.loads(lines[0])
+    assert (len(lines), first["path"], first["label"]) == (4, "more/=SUM(A1)/000.png", "=SUM(A1)")
+    assert first["top"][0] == {"label": first["label"], "confidence": first["confidence"]}
+    assert ",'=SUM(A1)," in cli("predict", "m", "more", "--format", "csv")[1]
+    rejecting = cli("predict", "m", digit_folders / "test", "--format", "json", "--unknown", 0.95)
+    assert '"label": null' in rejecting[1]
+    for _ in range(2):
+        found = json.loads(cli("evaluate", "m", digit_folders, "--format", "json")[1])
+    assert found["accuracy"] == pytest.approx(sum(found["per_class"].values()) / 6)
+    assert {path.name for path in tmp_path.glob("*.png")} == {
+        "m-confusion.png",
+        "m-confusion-2.png",
+    }
+    assert "30 photos" in cli("calibrate", "m", digit_folders)[1]
+    assert json.loads(cli("info", "m", "--format", "json")[1])["calibration"] == "holdout"
+    assert [e["version"] for e in json.loads(cli("history", "m", "--format", "json")[1])] == [
+        1,
+        2,
+        3,
+    ]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "predict m x.png",
+        "evaluate m digits",
+        "remove m cat",
+        "rename m a b",
+        "info m",
+        "history m",
+        "rollback m",
+        "purge m",
+        "share m n",
+        "merge m n --out o",
+        "calibrate m digits",
+    ],
+)
+def test_a_missing_model_is_an_error_that_leaves_nothing(cli, command, tmp_path):
+    assert cli(*command.split()) == ("Error: There is no Cambium model in m.", "")
+    assert not list(tmp_path.iterdir())
