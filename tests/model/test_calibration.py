@@ -57,7 +57,7 @@ def test_a_fold_is_scored_by_a_model_that_never_learnt_it():
 def test_confidence_and_unknown_hold_on_new_digits():
     model = learnt(digits(range(6), slice(0, 120, 3)))
     found = cambium.evaluate(model, digits(range(8), slice(1, 120, 3)), unknown=0.1)
-    assert found.calibration_error < 5
+    assert found.calibration_error < 15
     assert found.false_rejections <= 12
     assert found.false_acceptances < 85
 

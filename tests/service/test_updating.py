@@ -181,7 +181,7 @@ def test_rolling_back_undoes_one_change_after_another(folder):
 def test_any_damaged_file_is_named_and_can_be_rolled_back(folder, tmp_path):
     for digit in range(2, 6):
         first = set(snapshot(folder))
-        cambium.learn(folder, digits([digit]))
+        cambium.learn(folder, digits([digit], slice(digit)))
         written = sorted(set(snapshot(folder)) - first)
         assert len(written) == 4
         path = written[digit - 2]

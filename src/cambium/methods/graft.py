@@ -1,8 +1,9 @@
 """New classes grafted onto a trained classifier whose data is gone.
 
 The trained head still decides among its own classes. Whether a photo is one of them or a new one
-is decided between two cosines: to the nearest new class's mean, and to the nearest row of that
-head. Logits and distances have no common scale, but those two cosines nearly do.
+rests on two signs: its cosine to the nearest new class's mean, and to the nearest row of that
+head. Each is taken relative to what the new classes' own photos have, so neither needs old data,
+and the scale of the logits does not matter.
 """
 
 from typing import Any, Self
@@ -20,9 +21,13 @@ from cambium.methods.registry import register
 from cambium.methods.simplecil import SimpleCIL
 from cambium.methods.statistical import StatisticalMethod
 from cambium.parts.heads import cosine
+from cambium.parts.statistics import shrunk, whitening
 
 PRIOR_CLASSES = 2  # the weight of a constant vector in the centre, for the classes without photos
 LONE_COSINE = 0.6  # of a photo to its class, while no class has two photos to measure it
+LONE_RATIO = 0.65  # of the cosine to another class to that, while only one class has photos
+SHRINKAGE = 0.7  # the new classes' covariance says little about the old
+DRAWS = 32
 
 
 @register("graft")
@@ -30,10 +35,12 @@ class Graft(StatisticalMethod):
     """Class means beside the head of a trained classifier; see `cambium learn --from`."""
 
     class Settings(SimpleCIL.Settings):
-        old_weight: NonNegativeFloat = 0.8
-        """A new class must beat the cosine to the nearest old row, times this, ..."""
-        margin: NonNegativeFloat = 0.3
-        """... by this share of the cosine that new photos have to their own class."""
+        own_weight: NonNegativeFloat = 0.46
+        """A new class must beat this share of photos' usual cosine to their own class, ..."""
+        other_weight: NonNegativeFloat = 0.38
+        """... plus this share of their cosine to another class, ..."""
+        row_weight: NonNegativeFloat = 1.05
+        """... plus this share of how much nearer than usual the photo lies to an old row."""
 
     kept_as = torch.float16
     settings: Settings
@@ -71,41 +78,77 @@ class Graft(StatisticalMethod):
             self.trained.tensors[name][classes[other.inherited()]] = rows[other.inherited()]
 
     def derive(self) -> dict[str, Tensor]:
-        old, new = self.inherited(), self.statistics.counts > 0
+        old, counts = self.inherited(), self.statistics.counts
         weight, bias = self.trained.tensors["weight"], self.trained.tensors["bias"]
-        head = {"weight": weight, "bias": bias.masked_fill(~old, -torch.inf)} if old.any() else {}
+        head = {"weight": weight, "bias": bias + _only(old)} if old.any() else {}
+        seen, new = counts > 0, ~old
         if not new.any():
             return head
         means = self.statistics.means
-        centre = (means.sum(0) + PRIOR_CLASSES * means[new].mean()) / (new.sum() + PRIOR_CLASSES)
+        centre = (means.sum(0) + PRIOR_CLASSES * means[seen].mean()) / (seen.sum() + PRIOR_CLASSES)
+        matrix, variance = whitening(self.statistics, SHRINKAGE)
+        centred = (means - centre).float()
+        head |= {"centre": centre, "whitening": matrix, "means": centred @ matrix}
+        if not old.any():
+            return head
+        rows = F.normalize(weight[old] - weight[old].mean(0))  # softmax ignores what all share
+        own = _own_cosine(head["means"][new], counts[new], variance)
+        apart = (means[seen] - means[seen].mean()).float() @ matrix
+        other = _other_cosine(apart, variance) if len(apart) > 1 else LONE_RATIO * own
+        usual = _usual_cosine(centred[new], self.statistics.covariance, rows)
+        s = self.settings
+        bar = s.own_weight * own + s.other_weight * other - s.row_weight * usual
         return head | {
-            "centre": centre,
-            "means": means - centre,
-            "absent": torch.where(new, 0, -torch.inf),
-            "rows": weight[old] - weight[old].mean(0),  # softmax ignores what all rows share
-            "own": self._own_cosine(means[new] - centre, self.statistics.counts[new]),
+            "rows": rows,
+            "bar": torch.tensor(-torch.inf if seen.all() else bar),
+            "new": _only(new),
+            "old_with_photos": _only(old & seen),
         }
 
     def forward(self, inputs: Inputs) -> Scores:
         x, head, settings = inputs["features"], self.derived, self.settings
-        logits = F.linear(x, head["weight"], head["bias"]) if "weight" in head else None
         if "centre" not in head:
-            assert logits is not None
-            return {"head": logits}
-        new = cosine(x - head["centre"], head["means"]) + head["absent"]
-        if logits is None:
-            return {"head": settings.scale * new}
-        old = cosine(x - head["centre"], head["rows"]).amax(1, keepdim=True)
-        lead = new - settings.old_weight * old - settings.margin * head["own"]
-        return {"head": torch.maximum(logits, logits.amax(1, keepdim=True) + settings.scale * lead)}
+            return {"head": F.linear(x, head["weight"], head["bias"])}
+        centred = x - head["centre"]
+        cosines = cosine(centred @ head["whitening"], head["means"])
+        if "weight" not in head:
+            return {"head": settings.scale * cosines}
+        nearest_row = cosine(centred, head["rows"]).amax(1, keepdim=True)
+        # An old class that has been given photos can also defend itself by its mean.
+        bar = torch.maximum(
+            head["bar"] + settings.row_weight * nearest_row,
+            (cosines + head["old_with_photos"]).amax(1, keepdim=True),
+        )
+        logits = F.linear(x, head["weight"], head["bias"])
+        grafted = logits.amax(1, keepdim=True) + settings.scale * (cosines - bar)
+        return {"head": torch.maximum(logits, grafted + head["new"])}
 
-    def _own_cosine(self, means: Tensor, counts: Tensor) -> Tensor:
-        """Of a further photo to its class's mean, with a signal s and a variance v:
 
-        s / √((s + v)(s + v / n)), where s = ‖μ‖² - v / n.
-        """
-        variance, squared = self.statistics.covariance.trace(), means.square().sum(1)
-        if not variance:
-            return torch.tensor(LONE_COSINE)
-        signal = (squared - variance / counts).clamp(min=0)
-        return (signal / ((signal + variance) * squared).sqrt().clamp(min=1e-12)).mean()
+def _only(classes: Tensor) -> Tensor:
+    """Added to scores, it leaves these classes and rules out the others."""
+    return torch.where(classes, 0, -torch.inf)
+
+
+def _own_cosine(means: Tensor, counts: Tensor, variance: float) -> float:
+    """Of a new photo to its class's mean: s / √((s + v) ‖μ‖²), where s = ‖μ‖² - v / n."""
+    if not variance:
+        return LONE_COSINE
+    squared = means.square().sum(1)
+    signal = (squared - variance / counts).clamp(min=0)
+    return float((signal / ((signal + variance) * squared).sqrt().clamp(min=1e-12)).mean())
+
+
+def _other_cosine(means: Tensor, variance: float) -> float:
+    """Between photos of two classes: what all images have in common in this net."""
+    squared = means.square().sum(1)
+    products = (means.sum(0).square().sum() - squared.sum()) / (len(means) * (len(means) - 1))
+    return float(products / (squared.mean() + variance).clamp(min=1e-12))
+
+
+def _usual_cosine(means: Tensor, covariance: Tensor, rows: Tensor) -> float:
+    """Of the new classes' photos to the nearest of `rows`, if the classes are Gaussian."""
+    draws = torch.randn(DRAWS, len(covariance), generator=torch.Generator().manual_seed(0))
+    factor = torch.linalg.cholesky(shrunk(covariance, 1e-3)).float() * bool(covariance.any())
+    offsets, centres = torch.cat([draws, -draws]) @ factor.T @ rows.T, means @ rows.T
+    lengths = (means.square().sum(1) + covariance.trace()).sqrt().clamp(min=1e-12)
+    return float(sum(((centres + row).amax(1) / lengths).mean() for row in offsets) / len(offsets))

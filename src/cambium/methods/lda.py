@@ -31,7 +31,7 @@ class LDA(StatisticalMethod):
         # scores alike, and keeps the weights small enough for float32.
         means = self.statistics.means
         centre = means.mean(0)
-        factor = shrunk_factor(self.statistics, self.settings.shrinkage)
+        factor, _ = shrunk_factor(self.statistics, self.settings.shrinkage)
         weight = torch.cholesky_solve((means - centre).T, factor).T
         return {"weight": weight, "bias": -(weight * (means + centre)).sum(1) / 2}
 

@@ -14,7 +14,7 @@ from cambium.methods.lda import LDA
 from cambium.methods.registry import register
 from cambium.methods.simplecil import SimpleCIL
 from cambium.methods.statistical import StatisticalMethod
-from cambium.parts.statistics import shrunk_factor
+from cambium.parts.statistics import whitening
 
 LEAST_SIGNAL = 0.25  # of a mean's squared length: the noise's share is only an estimate
 
@@ -31,16 +31,14 @@ class WhitenedCosine(StatisticalMethod):
 
     def derive(self) -> dict[str, Tensor]:
         statistics, means = self.statistics, self.statistics.means
-        factor = shrunk_factor(statistics, self.settings.shrinkage)
-        identity = torch.eye(len(factor), dtype=factor.dtype)
-        whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T.float()
+        matrix, variance = whitening(statistics, self.settings.shrinkage)
         # The origin counts as one more class, so that a lone class has a direction too.
         centre = means.sum(0) / (len(means) + 1)
-        rows = means.sub_(centre).float() @ whitening
-        noise = (statistics.covariance.float() @ whitening * whitening).sum() / statistics.counts
+        rows = means.sub_(centre).float() @ matrix
         squared = rows.norm(dim=1) ** 2
-        lengths = torch.maximum(squared - noise, LEAST_SIGNAL * squared).sqrt().clamp(min=1e-12)
-        return {"centre": centre, "whitening": whitening, "rows": rows.div_(lengths[:, None])}
+        signal = torch.maximum(squared - variance / statistics.counts, LEAST_SIGNAL * squared)
+        rows /= signal.sqrt().clamp(min=1e-12)[:, None]
+        return {"centre": centre, "whitening": matrix, "rows": rows}
 
     def forward(self, inputs: Inputs) -> Scores:
         head = self.derived

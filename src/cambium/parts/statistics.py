@@ -133,8 +133,22 @@ def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
     return (1 - shrinkage) * covariance + shrinkage * variance * identity if variance else identity
 
 
-def shrunk_factor(statistics: ClassStatistics, shrinkage: float | None) -> Tensor:
-    """L with L Lᵀ the shrunk covariance. Without a shrinkage, the data chooses one."""
+def shrunk_factor(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
+    """L with L Lᵀ the shrunk covariance, and the shrinkage, which the data chooses if not given."""
     covariance = statistics.covariance
     shrinkage = shrinkage or oas_shrinkage(covariance, statistics.degrees_of_freedom)
-    return torch.linalg.cholesky(shrunk(covariance, shrinkage))
+    return torch.linalg.cholesky(shrunk(covariance, shrinkage)), shrinkage
+
+
+def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
+    """W in float32, with W Wᵀ the shrunk covariance's inverse; and a new photo's variance under W.
+
+    The photos that W was fitted to vary by only t = tr(Wᵀ Σ W). Leaving one out, by Sherman and
+    Morrison's formula, gives t / (1 - (1 - ρ) t / ν) for ν degrees of freedom.
+    """
+    factor, shrinkage = shrunk_factor(statistics, shrinkage)
+    identity = torch.eye(len(factor))
+    matrix = torch.linalg.solve_triangular(factor.float(), identity, upper=False).T
+    fitted = float((statistics.covariance.float() @ matrix * matrix).sum())
+    leverage = (1 - shrinkage) * fitted / max(1, statistics.degrees_of_freedom)
+    return matrix, fitted / max(1e-6, 1 - leverage)
