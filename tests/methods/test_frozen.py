@@ -39,7 +39,8 @@ def test_whitened_cosines_discount_the_noise_in_each_mean():
     precision = np.linalg.inv(shrunk_covariance(covariance, 0.3))
     a, b = test - centre, means - centre
     squared = np.diag(b @ precision @ b.T)
-    signal = np.maximum(squared - np.trace(precision @ covariance) / [20, 20, 3], squared / 4)
+    fitted = np.trace(precision @ covariance)
+    signal = np.maximum(squared - fitted / (1 - 0.7 * fitted / 40) / [20, 20, 3], squared / 4)
     expected = a @ precision @ b.T / np.sqrt(np.outer(np.diag(a @ precision @ a.T), signal))
     np.testing.assert_allclose(scores, expected, atol=2e-3)
 

@@ -55,11 +55,14 @@ def test_a_fold_is_scored_by_a_model_that_never_learnt_it():
 
 
 def test_confidence_and_unknown_hold_on_new_digits():
-    model = learnt(digits(range(6), slice(0, 120, 3)))
-    found = cambium.evaluate(model, digits(range(8), slice(1, 120, 3)), unknown=0.1)
-    assert found.calibration_error < 15
-    assert found.false_rejections <= 12
-    assert found.false_acceptances < 85
+    model, test = learnt(digits(range(6), slice(0, 170, 4))), digits(range(8), slice(1, 170, 2))
+    found = cambium.evaluate(model, test, unknown=0.2)
+    assert 0 < found.false_rejections < 20  # the folds err on the careful side
+    assert found.false_rejections < 100 - found.false_acceptances
+    assert cambium.calibrate(model, digits(range(8), slice(0, 170, 2))) == 6 * 42
+    found = cambium.evaluate(model, test, unknown=0.2)
+    assert found.calibration_error < 5
+    assert found.false_rejections == pytest.approx(20, abs=6)
 
 
 def test_among_many_classes_the_rivals_are_the_most_similar(monkeypatch):

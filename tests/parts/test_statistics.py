@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.covariance import oas
 from torch.testing import assert_close
 
-from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk
+from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk, whitening
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -58,3 +58,10 @@ def test_subtracting_and_absorbing_equal_summing_directly(seed, cut):
     assert_close(rest.tensors, summed(x[:cut], labels[:cut]).tensors, atol=1e-9, rtol=0)
     rest.absorb(summed(x[cut:], np.argsort(order)[labels[cut:]]), torch.tensor(order))
     assert_close(rest.tensors, summed(x, labels).tensors, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("samples", [60, 1000])
+def test_the_whitened_variance_is_that_of_new_samples(samples):
+    x = np.random.default_rng(0).normal(size=(samples + 3000, 200)) / np.arange(1, 201) ** 0.5
+    matrix, variance = whitening(summed(x[:samples], np.arange(samples) % 5), 0.3)
+    assert variance == pytest.approx(((x[samples:] @ matrix.numpy()) ** 2).sum(1).mean(), rel=0.1)

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -69,7 +70,7 @@ def save_confusion_plot(found: Evaluation, path: Path) -> None:
     for row, column in zip(*np.nonzero(counts), strict=True):
         colour = "white" if shares[row, column] > 60 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", size=7, color=colour)
-    style = {"fontsize": 8, "parse_math": False}
+    style: dict[str, Any] = {"fontsize": 8, "parse_math": False}
     axes.set_xticks(range(len(shown)), map(_shortened, shown), rotation=90, **style)
     axes.set_yticks(range(len(rows)), map(_shortened, rows), **style)
     part = f"; the {len(shown)} classes with most errors" * (len(shown) < len(errors))

@@ -100,7 +100,8 @@ class Estimates:
         ]
 
     def _answers(self, method: StatisticalMethod, changed: list[int]) -> dict[int, Counter[int]]:
-        tested, answers = [label for label in changed if self._testable[label]], {}
+        tested = [label for label in changed if self._testable[label]]
+        answers: dict[int, Counter[int]] = {}
         if lone := [self._model.classes[c] for c in changed if not self._testable[c]]:
             self.gaps.append(f"Recall of {some(lone)}: that takes at least two photos.")
         for start in range(0, len(tested), folds.MOST_CLASSES):
@@ -137,8 +138,8 @@ class Estimates:
         if not len(old) or before.method is None:
             return None
         if len(old) > folds.FEWEST_CLASSES:
-            closeness = folds.similarities(method, changed[: folds.MOST_CLASSES])
-            closeness = (closeness - closeness.amax(1, keepdim=True)).amax(0).numpy()
+            scores = folds.similarities(method, changed[: folds.MOST_CLASSES])
+            closeness = (scores - scores.amax(1, keepdim=True)).amax(0).numpy()
             old = old[np.argsort(-closeness[old], kind="stable")][: OLD_PER_CHANGED * len(changed)]
         tested = folds.sample(self._model.ledger, old.tolist())
         rivals = [*folds.rivals(method, tested), *changed[: folds.ALL_RIVALS]]

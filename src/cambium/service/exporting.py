@@ -134,6 +134,6 @@ def _complete(exported: Any, preparing: Any, classes: list[str]) -> None:
     graph.initializer.extend(preparing.initializer)
     graph.input[0].CopyFrom(preparing.input[0])
     encoded = [name.encode(errors="backslashreplace") for name in classes]
-    graph.initializer.append(helper.make_tensor("names", text, [len(classes)], encoded))
+    graph.initializer.add(name="names", data_type=text, dims=[len(classes)], string_data=encoded)
     graph.node.append(helper.make_node("Gather", ["names", OUTPUTS[0]], ["label"]))
     graph.output[0].CopyFrom(helper.make_tensor_value_info("label", text, []))

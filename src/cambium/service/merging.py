@@ -89,10 +89,9 @@ def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> M
         merged.weights = merged.weights or part.weights
     merged.ledger = replace(
         ledger,
-        **{
-            field: frozenset().union(*(getattr(part.ledger, field) for part in parts))
-            for field in ("removed", "origins", "unlisted")
-        },
+        removed=frozenset().union(*(part.ledger.removed for part in parts)),
+        origins=frozenset().union(*(part.ledger.origins for part in parts)),
+        unlisted=frozenset().union(*(part.ledger.unlisted for part in parts)),
     )
     merged.forget(_surplus(merged))
     merged.tidy()
