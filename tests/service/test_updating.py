@@ -96,6 +96,7 @@ def test_a_harmful_update_a_dry_run_and_a_repeat_change_nothing(folder, tmp_path
         ({"method": "lda"}, "learnt with whitened-cosine, not lda"),
         ({"image_size": 96}, r"view size \(64 and 96\)"),
         ({"whole_frame": True}, "view squash|view resize"),
+        ({"view": {"resize": 10**5}}, "resize = 100000"),
         ({"settings": {"shrinkage": 0.5}}, r"setting shrinkage \(None and 0.5\)"),
         ({"backbone": "resnet18.a1_in1k"}, "differ in backbone"),
     ],

@@ -6,11 +6,12 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from cambium.settings import Settings
 
+MAX_SIZE = 2048
 CROP_ASPECTS = (3 / 4, 4 / 3)
 MAX_ASPECT = 16  # longer strips are trimmed before they are enlarged; only the centre is kept
 
@@ -22,9 +23,9 @@ class View(Settings):
     it bilinearly and may mirror it.
     """
 
-    size: PositiveInt = 224
+    size: int = Field(224, ge=1, le=MAX_SIZE)
     """Side of the square that the network sees."""
-    resize: PositiveInt = 256
+    resize: int = Field(256, ge=1, le=2 * MAX_SIZE)
     """The shorter side before the centre crop."""
     squash: bool = False
     """Resize both sides to `resize`, giving up the aspect ratio."""

@@ -6,14 +6,12 @@ from typing import Any
 from pydantic import Field, PositiveInt
 
 from cambium import defaults
-from cambium.data.view import NAMED_VIEWS, View
+from cambium.data.view import MAX_SIZE, NAMED_VIEWS, View
 from cambium.engine.core import Engine
 from cambium.engine.hardware import Hardware, Precision
 from cambium.errors import CambiumError
 from cambium.nets.backbone import Backbone
 from cambium.settings import Settings
-
-MAX_IMAGE_SIZE = 2048
 
 
 class Runtime(Settings):
@@ -43,7 +41,7 @@ class ModelOptions(Runtime):
     """A local checkpoint for the backbone's architecture."""
     preprocess: str | View | None = None
     """`backbone`, `pilot` or a `View`; by default the method's choice, usually `backbone`."""
-    image_size: int | None = Field(None, ge=1, le=MAX_IMAGE_SIZE)
+    image_size: int | None = Field(None, ge=1, le=MAX_SIZE)
     """The side of the net's input, if not the view's own."""
     whole_frame: bool = False
     """Squeeze the whole image into the net's square, instead of cropping its centre."""

@@ -19,7 +19,7 @@ UNKNOWN = "(unknown)"
 
 def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
     """Never wrapped or shortened, so that a path can be copied. `right` aligns columns so."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell).replace("\n", r"\n")) for cell in row] for row in rows]
     widths, right = [max(map(cell_len, column)) for column in zip(*cells, strict=True)], set(right)
 
     def padded(column: int, cell: str) -> str:

@@ -20,7 +20,7 @@ from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
 from cambium.nets.building import read_weights
 from cambium.nets.classifiers import Classifier, take_apart
-from cambium.nets.locating import Architecture, locate, registered
+from cambium.nets.locating import HUB_PREFIX, Architecture, locate, registered
 
 NEEDS_ARCHITECTURE = (
     "Give the classifier's architecture: --backbone resnet50 for timm's, or "
@@ -72,6 +72,8 @@ def _open(
             raise CambiumError(NEEDS_ARCHITECTURE)
         return registered(name)[0], classifier.state_dict(), None
     path = Path(classifier)
+    if not path.exists() and not os.fspath(classifier).startswith(HUB_PREFIX):
+        raise CambiumError(f"There is no classifier at {path}.")
     if name is None and path.is_file() and not path.with_name("config.json").is_file():
         raise CambiumError(NEEDS_ARCHITECTURE)
     if name and not path.is_dir():
