@@ -1,8 +1,10 @@
 """What the benchmarks share."""
 
+import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,3 +47,14 @@ def link_subset(source: Path, target: Path, classes: int, train: int, test: int)
                 if not link.exists():
                     link.symlink_to(image.resolve())
     return target
+
+
+def run_parts(description, parts):
+    """Calls each part that the command line asks for, with the data and a scratch folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in arguments.only:
+            parts[part](arguments.data, Path(scratch))

@@ -5,14 +5,12 @@ python benchmarks/frozen.py CIFAR_100_FOLDER [--only help encoding run warm]
 The folder holds train/<class>/ and test/<class>/. `warm` first fills the cache if it is cold.
 """
 
-import argparse
 import json
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-from common import CAMBIUM, VIT_B, link_subset, measure
+from common import CAMBIUM, VIT_B, link_subset, measure, run_parts
 
 HERE = Path(__file__).parent
 
@@ -54,10 +52,4 @@ def warm_rerun(data, scratch):
 PARTS = {"help": start_up, "encoding": encoding, "run": whole_run, "warm": warm_rerun}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in arguments.only:
-            PARTS[part](arguments.data, Path(scratch))
+    run_parts(__doc__, PARTS)

@@ -6,15 +6,12 @@ The model starts with the folder's classes. `large` and `many` use synthetic 768
 so they time an update's own work: loading, the sums, the report, calibration and saving.
 """
 
-import argparse
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from common import CAMBIUM, measure
+from common import CAMBIUM, measure, run_parts
 from PIL import Image
 
 PHOTOS, PHONE, WIDTH = 20, (4032, 3024), 768
@@ -144,10 +141,4 @@ def many(data, scratch, updates=1000, classes=50):
 PARTS = {"add": add, "predict": predict, "large": large, "many": many}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in arguments.only:
-            PARTS[part](arguments.data, Path(scratch))
+    run_parts(__doc__, PARTS)

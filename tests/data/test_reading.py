@@ -162,3 +162,9 @@ def test_the_split_is_stratified_and_ignores_order_and_copies(seed, count):
 def test_another_seed_gives_another_split():
     images = digits([0], slice(50))
     assert stratified_split(images, 0.2, 0)[1].ids != stratified_split(images, 0.2, 1)[1].ids
+
+
+def test_splits_are_not_taken_for_labels(tmp_path):
+    (tmp_path / "t.csv").write_text("path,split\na.png,train\nb.png,test\n")
+    with pytest.raises(CambiumError, match="no column 'label'"):
+        read(tmp_path / "t.csv")

@@ -131,6 +131,7 @@ def test_a_classifier_that_would_not_be_reproduced_is_refused(head, labels, back
     [
         ("l.txt", "\ufeff7 Up\r\n\r\n cola, light \r\n"),
         ("l.csv", "1;cola, light\n0;7 Up\n"),
+        ("l.csv", "index,name\n0,7 Up\n1,cola, light"),
         ("l.txt", "1 7 Up\n2 cola, light"),
         ("l.JSON", json.dumps(["7 Up", "cola, light"])),
         ("l.json", json.dumps({"cola, light": 1, "7 Up": 0})),

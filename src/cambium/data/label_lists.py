@@ -11,6 +11,7 @@ from cambium.data import names
 from cambium.errors import CambiumError, some
 
 MAX_BYTES = 2**24
+HEADING = re.compile(r"\w*[,;\t]")  # counts only above numbered rows
 NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\s]\s*(\S.*)")
 
 
@@ -27,8 +28,9 @@ def read_label_list(path: Path) -> list[str]:
     except (ValueError, RecursionError) as error:
         raise CambiumError(f"{path} is not valid JSON: {error}.") from None
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    numbered = {int(m[1]): m[2] for line in lines if (m := NUMBERED.fullmatch(line))}
-    counted = sorted(numbered) in (list(range(len(lines))), list(range(1, len(lines) + 1)))
+    rows = lines[1:] if lines and HEADING.match(lines[0]) else lines
+    numbered = {int(m[1]): m[2] for row in rows if (m := NUMBERED.fullmatch(row))}
+    counted = sorted(numbered) in (list(range(len(rows))), list(range(1, len(rows) + 1)))
     return in_output_order([numbered[number] for number in sorted(numbered)] if counted else lines)
 
 

@@ -93,6 +93,8 @@ def _columns(path: Path, cells: list[str]) -> Columns | None:
         for column, accepted in HEADINGS.items()
         if (heading := next((name for name in accepted if name in headings), None))
     }
+    if set(chosen) == {"path", "split"}:  # it would pass for a title above paths and labels
+        raise CambiumError(f"{path} has no column 'label'.")
     if not {"path", "label"} <= set(chosen):
         return None
     if twice := [heading for heading in chosen.values() if headings.count(heading) > 1]:
