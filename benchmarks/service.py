@@ -18,7 +18,7 @@ PHOTOS, PHONE, WIDTH = 20, (4032, 3024), 768
 
 
 def phone_photos(data, folder):
-    """Real photos enlarged to twelve megapixels, with a sensor's grain: about 4 MB each."""
+    """Real photos enlarged to twelve megapixels, with a sensor's grain."""
     folder.mkdir(parents=True)
     grain = np.random.default_rng(0).integers(-8, 9, (*PHONE[::-1], 3), np.int16)
     for number, path in enumerate(sorted(data.glob("*/*"))[:PHOTOS]):

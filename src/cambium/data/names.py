@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 from cambium.errors import CambiumError
 
@@ -18,6 +19,7 @@ def checked(name: str) -> str:
     return tidy(name)
 
 
+@lru_cache(2**17)
 def key(name: str) -> str:
     """Equal for names that differ only in case, spacing or Unicode form.
 

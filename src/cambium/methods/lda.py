@@ -29,9 +29,9 @@ class LDA(StatisticalMethod):
     def derive(self) -> dict[str, Tensor]:
         # z_c = (x - m)ᵀ Σ⁻¹ (μ_c - m) - ½ (μ_c - m)ᵀ Σ⁻¹ (μ_c - m). The centre m shifts all
         # scores alike, and keeps the weights small enough for float32.
-        means = self.statistics.means
-        centre = means.mean(0)
-        factor, _ = shrunk_factor(self.statistics, self.settings.shrinkage)
+        statistics, means = self.statistics, self.statistics.means
+        centre, degrees = means.mean(0), statistics.degrees_of_freedom
+        factor, _ = shrunk_factor(statistics.covariance, degrees, self.settings.shrinkage)
         weight = torch.cholesky_solve((means - centre).T, factor).T
         return {"weight": weight, "bias": -(weight * (means + centre)).sum(1) / 2}
 

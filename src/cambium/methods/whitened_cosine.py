@@ -14,6 +14,7 @@ from cambium.methods.lda import LDA
 from cambium.methods.registry import register
 from cambium.methods.simplecil import SimpleCIL
 from cambium.methods.statistical import StatisticalMethod
+from cambium.nets import kernels
 from cambium.parts.statistics import whitening
 
 LEAST_SIGNAL = 0.25  # of a mean's squared length: the noise's share is only an estimate
@@ -30,11 +31,12 @@ class WhitenedCosine(StatisticalMethod):
     settings: Settings
 
     def derive(self) -> dict[str, Tensor]:
-        statistics, means = self.statistics, self.statistics.means
+        statistics = self.statistics
+        means = statistics.sums.float().div_(statistics.counts[:, None])
         matrix, variance = whitening(statistics, self.settings.shrinkage)
         # The origin counts as one more class, so that a lone class has a direction too.
         centre = means.sum(0) / (len(means) + 1)
-        rows = means.sub_(centre).float() @ matrix
+        rows = kernels.product(means.sub_(centre), matrix)
         squared = rows.norm(dim=1) ** 2
         signal = torch.maximum(squared - variance / statistics.counts, LEAST_SIGNAL * squared)
         rows /= signal.sqrt().clamp(min=1e-12)[:, None]

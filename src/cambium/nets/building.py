@@ -79,11 +79,15 @@ def _create(architecture: Architecture) -> Any:
         raise CambiumError(f"This version of timm ({timm.__version__}) has no {base!r}.")
     create = timm.models.model_entrypoint(base)
     arguments = dict(architecture.arguments)
-    if create.__module__ == VisionTransformer.__module__:
-        arguments["weight_init"] = "skip"
     try:
         with torch.random.fork_rng(devices=[]):
             config = timm.models.get_pretrained_cfg(architecture.name)
+            if create.__module__ == VisionTransformer.__module__:
+                # Drawing weights that are about to be replaced would take half a second.
+                arguments["weight_init"] = "skip"
+                model = create(pretrained=False, pretrained_cfg=config, device="meta", **arguments)
+                if not list(model.buffers()):  # a checkpoint may not have those
+                    return model.to_empty(device="cpu")
             return create(pretrained=False, pretrained_cfg=config, **arguments)
     except (TypeError, ValueError, AssertionError, RuntimeError) as error:
         raise CambiumError(f"timm cannot build {architecture.name}: {error}") from error

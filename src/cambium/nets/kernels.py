@@ -57,6 +57,13 @@ def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     return F.gelu(y) if gelu else y
 
 
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for float32 matrices on the CPU. On AMD, oneDNN is far faster than MKL."""
+    if not has_onednn() or not a.numel():
+        return a @ b
+    return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q kᵀ / √d) v over (batch, heads, tokens, d)."""
     # In bf16 on a CPU, two oneDNN products take a third of the fused kernel's time.

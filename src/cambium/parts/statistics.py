@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
+from cambium.nets import kernels
 
 BLOCK_ROWS = 4096  # converted to float64 at a time
+NUMPY_ROWS = 2048
 
 
 class ClassStatistics(VariableState):
@@ -49,7 +51,7 @@ class ClassStatistics(VariableState):
                 x = block.double()
                 self.sums.index_add_(0, of, x, alpha=sign)
                 if self.pooled:
-                    self.tensors["scatter"].add_(_gram(x), alpha=sign)
+                    self._add_products(x, sign)
 
     def absorb(self, other: "ClassStatistics", rows: Tensor) -> None:
         """Adds another's classes to those at `rows`."""
@@ -106,13 +108,15 @@ class ClassStatistics(VariableState):
         """Σxxᵀ = Σ(x - μ)(x - μ)ᵀ + n μμᵀ."""
         if self.pooled:
             roots = counts.clamp(min=1).double().sqrt()
-            self.tensors["scatter"].add_(_gram(sums / roots[:, None]), alpha=sign)
+            self._add_products(sums / roots[:, None], sign)
             self.tensors["degrees"] -= sign * (counts.sum() - counts.count_nonzero())
 
-
-def _gram(x: Tensor) -> Tensor:
-    """NumPy sees that the product is symmetric and computes half of it."""
-    return torch.from_numpy(x.numpy().T @ x.numpy())
+    def _add_products(self, x: Tensor, sign: int) -> None:
+        # NumPy computes only half of a symmetric product, but its threads then spin beside torch's.
+        if len(x) >= NUMPY_ROWS:
+            self.tensors["scatter"].add_(torch.from_numpy(x.numpy().T @ x.numpy()), alpha=sign)
+        else:
+            self.tensors["scatter"].addmm_(x.T, x, alpha=sign)
 
 
 def oas_shrinkage(covariance: Tensor, samples: int) -> float:
@@ -121,7 +125,7 @@ def oas_shrinkage(covariance: Tensor, samples: int) -> float:
     As in scikit-learn, the terms in 2/d are left out. Unlike Ledoit and Wolf's rule it needs no
     fourth moments, so the sums above suffice.
     """
-    squared_trace, trace_of_square = covariance.trace() ** 2, covariance.square().sum()
+    squared_trace, trace_of_square = covariance.trace() ** 2, covariance.norm() ** 2
     spread = (samples + 1) * (trace_of_square - squared_trace / len(covariance))
     return min(1.0, float((trace_of_square + squared_trace) / spread)) if spread > 0 else 1.0
 
@@ -129,15 +133,17 @@ def oas_shrinkage(covariance: Tensor, samples: int) -> float:
 def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
     """(1 - ρ) Σ + ρ (tr Σ / d) I; the identity if Σ is zero."""
     variance = float(covariance.diagonal().mean())
-    identity = torch.eye(len(covariance), dtype=covariance.dtype)
-    return (1 - shrinkage) * covariance + shrinkage * variance * identity if variance else identity
+    result = (1 - shrinkage) * covariance
+    result.diagonal().add_(shrinkage * variance or 1)
+    return result
 
 
-def shrunk_factor(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
+def shrunk_factor(
+    covariance: Tensor, samples: int, shrinkage: float | None
+) -> tuple[Tensor, float]:
     """L with L Lᵀ the shrunk covariance, and the shrinkage, which the data chooses if not given."""
-    covariance = statistics.covariance
-    shrinkage = shrinkage or oas_shrinkage(covariance, statistics.degrees_of_freedom)
-    return torch.linalg.cholesky(shrunk(covariance, shrinkage)), shrinkage
+    shrinkage = shrinkage or oas_shrinkage(covariance, samples)
+    return torch.linalg.cholesky(shrunk(covariance, shrinkage).mT), shrinkage  # LAPACK's layout
 
 
 def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
@@ -146,9 +152,19 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
     The photos that W was fitted to vary by only t = tr(Wᵀ Σ W). Leaving one out, by Sherman and
     Morrison's formula, gives t / (1 - (1 - ρ) t / ν) for ν degrees of freedom.
     """
-    factor, shrinkage = shrunk_factor(statistics, shrinkage)
-    identity = torch.eye(len(factor))
-    matrix = torch.linalg.solve_triangular(factor.float(), identity, upper=False).T
-    fitted = float((statistics.covariance.float() @ matrix * matrix).sum())
-    leverage = (1 - shrinkage) * fitted / max(1, statistics.degrees_of_freedom)
-    return matrix, fitted / max(1e-6, 1 - leverage)
+    covariance, degrees = statistics.covariance, statistics.degrees_of_freedom
+    factor, shrinkage = shrunk_factor(covariance, degrees, shrinkage)
+    matrix = _inverse_of_lower(factor.float()).T
+    fitted = float(kernels.product(covariance.float(), matrix).mul_(matrix).sum())
+    return matrix, fitted / max(1e-6, 1 - (1 - shrinkage) * fitted / max(1, degrees))
+
+
+def _inverse_of_lower(factor: Tensor) -> Tensor:
+    """By halves, which leaves the zeros alone and most of the work to matrix products."""
+    if len(factor) <= 128:
+        return torch.linalg.solve_triangular(factor, torch.eye(len(factor)), upper=False)
+    half, inverse = len(factor) // 2, torch.zeros(factor.shape)
+    first = inverse[:half, :half] = _inverse_of_lower(factor[:half, :half])
+    second = inverse[half:, half:] = _inverse_of_lower(factor[half:, half:])
+    inverse[half:, :half] = -second @ factor[half:, :half] @ first
+    return inverse

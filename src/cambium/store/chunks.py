@@ -39,14 +39,16 @@ class Chunk:
 
 
 def split(tensors: Mapping[str, Tensor]) -> list[Chunk]:
-    """Copies, in chunks of about `CHUNK_BYTES`."""
+    """Chunks of about `CHUNK_BYTES`. They may share memory with the tensors."""
     found: list[Chunk] = []
-    size = CHUNK_BYTES
+    size, storages = CHUNK_BYTES, set()
     for name, tensor in tensors.items():
         if size >= CHUNK_BYTES:
             found.append(Chunk({}))
             size = 0
-        found[-1].tensors[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        storage = tensor.untyped_storage().data_ptr()  # safetensors refuses one memory twice
+        found[-1].tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+        storages.add(storage)
         size += tensor.nbytes
     return found
 
