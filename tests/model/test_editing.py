@@ -74,6 +74,13 @@ def test_a_renamed_class_stays_removed_under_its_former_name():
     assert (model.learn(digits([0], slice(4))).images, model.classes) == (0, ["1"])
 
 
+def test_a_removed_class_does_not_return_into_one_that_took_its_name():
+    model = learnt(digits([0, 1], slice(3)))
+    model.remove("0")
+    model.rename("1", "0")
+    assert model.learn(digits([0, 1], slice(3))).images == 0
+
+
 def test_swapped_names_survive_learning_the_old_folders_again():
     model = learnt(digits([0, 1], slice(3)))
     for old, new in (("0", "spare"), ("1", "0"), ("spare", "1")):

@@ -54,10 +54,11 @@ def test_a_timm_classifier_predicts_as_before(name, tmp_path):
         assert_close(our_probabilities(model), expected, atol=1e-4, rtol=0)
 
 
-def test_a_vit_that_was_trained_at_another_size(tmp_path):
-    net = timm.create_model(TINY_VIT, pretrained=True, num_classes=2, img_size=96)
-    cambium.learn(tmp_path / "m", classifier=net, labels=["cat", "dog"], image_size=96)
-    config = timm.data.resolve_data_config({"img_size": 96}, model=net)
+def test_a_vit_that_was_trained_under_another_view(tmp_path):
+    own = {"input_size": (3, 96, 96), "mean": (0.1, 0.2, 0.3), "crop_pct": 0.75}
+    net = timm.create_model(TINY_VIT, pretrained=True, num_classes=2, pretrained_cfg_overlay=own)
+    cambium.learn(tmp_path / "m", classifier=net, labels=["cat", "dog"])
+    config = timm.data.resolve_data_config(model=net)
     expected = their_probabilities(net, timm.data.create_transform(**config))
     assert_close(our_probabilities(cambium.load(tmp_path / "m")), expected, atol=1e-4, rtol=0)
 
@@ -66,7 +67,7 @@ def test_a_vit_that_was_trained_at_another_size(tmp_path):
 def test_a_torchvision_classifier_predicts_as_before(outputs, tmp_path):
     net = torchvision.models.resnet18()
     net.fc = nn.Sequential(nn.Dropout(), nn.Linear(512, outputs))
-    torch.save(net.state_dict(), tmp_path / "net.pth")
+    torch.save({"epoch": 3, "model_state_dict": net.state_dict()}, tmp_path / "net.pth")
     own = transforms.Compose([transforms.Resize((96, 96)), transforms.ToTensor()])
     options = {"image_size": 96, "whole_frame": True, "view": {"mean": [0] * 3, "std": [1] * 3}}
     model = cambium.from_classifier(
@@ -80,6 +81,8 @@ def test_old_and_new_classes_both_survive_a_graft(digit_classifier, cli, tmp_pat
     start = ["--from", digit_classifier, "--image-size", 64]
     assert "The effect on 0, 1" in cli("learn", "m", "new", *start)[1]
     assert "Nothing new" in cli("learn", "m", "new", *start)[1]
+    (tmp_path / "swapped.txt").write_text("1\n0\n")
+    assert "differ in the label '1'" in cli("learn", "m", *start, "--labels", "swapped.txt")[0]
     model = cambium.load(tmp_path / "m")
     sides = [digits(side, slice(40, 70)) for side in ([0, 1], [4, 7])]
     assert min(cambium.evaluate(model, side).accuracy for side in sides) > 55
@@ -132,6 +135,7 @@ def test_a_classifier_that_would_not_be_reproduced_is_refused(head, labels, back
         ("l.txt", "\ufeff7 Up\r\n\r\n cola, light \r\n"),
         ("l.csv", "1;cola, light\n0;7 Up\n"),
         ("l.csv", "index,name\n0,7 Up\n1,cola, light"),
+        ("l.csv", "1,7 Up\n2,cola, light"),
         ("l.txt", "1 7 Up\n2 cola, light"),
         ("l.JSON", json.dumps(["7 Up", "cola, light"])),
         ("l.json", json.dumps({"cola, light": 1, "7 Up": 0})),

@@ -47,15 +47,26 @@ def test_statistics_are_never_merged_twice(tmp_path):
 
 
 def test_renames_removed_photos_and_disputes_carry_into_a_merge(caplog):
-    first, second = (
-        learnt(digits([0, 1])),
-        learnt(digits([0], slice(12)), renamed(digits([1], slice(2)), "7")),
-    )
+    first = learnt(digits([0, 1]))
+    second = learnt(digits([0, 1]), digits([0], slice(12)), renamed(digits([1], slice(2)), "7"))
     first.rename("0", "zero")
     first.remove(photos=digits([0], slice(1)))
     for parts in ([first, second], [second, first]):
         assert cambium.merge(parts).photos == {"zero": 11, "1": 8}
     assert "2 photos that the models label differently" in caplog.text
+    stranger = learnt(digits([0], slice(20, 23)))
+    assert cambium.merge([first, stranger]).photos == {"zero": 9, "1": 10, "0": 3}
+
+
+def test_learning_into_a_share_says_what_it_cannot_know(tmp_path):
+    report = cambium.learn(shared(learnt(digits([0, 1])), tmp_path), digits([1, 2]))
+    assert "photos of 1 came as statistics only" in report.update.notes[0]
+    assert [found.recall is None for found in report.classes] == [True, False]
+    assert [gap.partition(":")[0] for gap in report.not_estimated] == [
+        "Recall of 1",
+        "The change for 1",
+        "The effect on 0",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +106,9 @@ def test_merge_replaces_only_a_model_that_it_was_given(cli, tmp_path):
     for name, digit in zip("abc", range(3), strict=True):
         learnt(digits([digit])).save(tmp_path / name)
     assert "another model" in cli("merge", "a", "b", "--out", "c")[0]
-    assert "already holds a model" in cli("share", "a", "c")[0]
+    assert "more than a share" in cli("share", "a", "c", "--overwrite")[0]
+    statuses = [cli("share", "a", "d", *flags)[0] for flags in ([], [], ["--overwrite"])]
+    assert [status == 0 for status in statuses] == [True, False, True]
     assert cli("merge", "a", "b", "--out", "a") == (
         0,
         "Saved a as version 2: 2 classes, 20 photos.\n",

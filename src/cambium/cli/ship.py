@@ -30,7 +30,7 @@ def share(
 ) -> None:
     """Copy a model for others: its newest version, with statistics only."""
     model = cambium.share(**locals())
-    content = "with its ledger" if with_ledger else "and no single photo's features"
+    content = "with its ledger" if with_ledger else "without the ledger's features"
     print(f"Wrote {out}: {counted(len(model.classes), 'class')}, {content}.")
 
 

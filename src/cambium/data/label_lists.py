@@ -11,7 +11,7 @@ from cambium.data import names
 from cambium.errors import CambiumError, some
 
 MAX_BYTES = 2**24
-HEADING = re.compile(r"\w*[,;\t]")  # counts only above numbered rows
+HEADING = re.compile(r"([^\W\d]\w*)?[,;\t]")  # counts only above numbered rows
 NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\s]\s*(\S.*)")
 
 

@@ -27,6 +27,7 @@ PRIOR_CLASSES = 2  # the weight of a constant vector in the centre, for the clas
 LONE_COSINE = 0.6  # of a photo to its class, while no class has two photos to measure it
 LONE_RATIO = 0.65  # of the cosine to another class to that, while only one class has photos
 SHRINKAGE = 0.7  # the new classes' covariance says little about the old
+ENOUGH_PHOTOS = 10  # in every old class, for their means to take the place of the two signs
 DRAWS = 32
 
 
@@ -100,7 +101,7 @@ class Graft(StatisticalMethod):
         bar = s.own_weight * own + s.other_weight * other - s.row_weight * usual
         return head | {
             "rows": rows,
-            "bar": torch.tensor(-torch.inf if seen.all() else bar),
+            "bar": torch.tensor(-torch.inf if counts[old].min() >= ENOUGH_PHOTOS else bar),
             "new": _only(new),
             "old_with_photos": _only(old & seen),
         }

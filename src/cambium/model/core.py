@@ -1,5 +1,6 @@
 """The classifier that learns, forgets, predicts and saves."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from cambium.methods.base import Method
 from cambium.methods.statistical import statistical
 from cambium.model import calibration
 from cambium.model.calibration import Calibration
-from cambium.model.intake import Intake
+from cambium.model.intake import Intake, resemblances
 from cambium.model.learner import SCORE_ROWS, Learner
 from cambium.model.options import ModelOptions
 from cambium.model.outcomes import Prediction, Removal, Update
@@ -33,6 +34,8 @@ from cambium.model.record import Record
 from cambium.model.retired import Retired
 from cambium.store import chunks, versions
 from cambium.store.chunks import Chunk
+
+log = logging.getLogger(__name__)
 
 CACHED_FROM = 16  # smaller requests to `predict` bypass the cache: a server would litter it
 
@@ -120,6 +123,12 @@ class Model(Learner):
         if intake.moves:
             moves = some([f"{move.old!r} to {move.new!r}" for move in intake.moves])
             statistical(self.method, f"relabel the photos that have moved from {moves}")
+        partial = {self.classes[label] for label in np.flatnonzero(~self.fully_listed())}
+        if unchecked := [name for name in images.classes if name in partial]:
+            intake.notes.append(
+                f"Earlier photos of {some(unchecked)} came as statistics only and cannot be "
+                "recognised. If any of these are the same, they now count twice."
+            )
         if len(images):
             with self.all_or_nothing():
                 self.forget(intake.moved_rows)
@@ -146,8 +155,8 @@ class Model(Learner):
         method = statistical(self.method, "remove a class or a photo")
         wanted = [classes] if isinstance(classes, str) else classes
         labels = sorted(set(map(self._label, wanted)))
-        listed = self.ledger.counts(len(self.classes)) == method.statistics.counts.numpy()
-        exact, chosen = listed & ~method.inherited().numpy(), [self.classes[c] for c in labels]
+        exact = self.fully_listed() & ~method.inherited().numpy()
+        chosen = [self.classes[label] for label in labels]
         if not inexact and (traced := [repr(self.classes[c]) for c in labels if not exact[c]]):
             raise UnsuitableError(
                 f"{some(traced)} cannot be removed without a trace: the ledger lacks photos that "
@@ -164,10 +173,11 @@ class Model(Learner):
             )
         gone = np.isin(self.ledger.labels, labels)
         gone[[row for rows in held.values() for row in rows]] = True
+        ids = self.ledger.ids_at(np.flatnonzero(gone))
         with self.all_or_nothing():
             self.forget(np.flatnonzero(gone))
             dropped = self.tidy(tuple(labels))
-        self.ledger = replace(self.ledger, removed=self.ledger.removed.union(held))
+        self.ledger = replace(self.ledger, removed=self.ledger.removed.union(ids))
         self.retired = self.retired.after_removing(chosen)
         return Removal(dropped, int(gone.sum()), not_learnt)
 
@@ -180,6 +190,8 @@ class Model(Learner):
                 f"There already is a class {new!r}. To join the two, move the photos of "
                 f"{old!r} to it and learn them again."
             )
+        for note in resemblances(others, [new]):
+            log.warning("%s", note)
         self.classes = [*others[:label], new, *others[label:]]
         self.retired = self.retired.after_renaming(old, new)
 

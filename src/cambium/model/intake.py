@@ -82,9 +82,11 @@ class Intake:
         wanted: dict[bytes, dict[str, int]] = defaultdict(dict)
         for position, label in enumerate(offered.labels.tolist()):
             source, target = offered.sources[position], targets[label]
+            if target is None:
+                continue
             if source.id in removed and names.key(offered.classes[label]) not in self._restored:
                 unwanted.append(source.name)
-            elif target:
+            else:
                 wanted[source.id].setdefault(target, position)
         if unwanted:
             self.notes.append(

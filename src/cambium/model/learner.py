@@ -49,6 +49,10 @@ class Learner:
         counts = counted.counts if counted else self.ledger.counts(len(self.classes))
         return dict(zip(self.classes, counts.tolist(), strict=True))
 
+    def fully_listed(self) -> np.ndarray:
+        """True for each class whose photos are all in the ledger."""
+        return self.ledger.counts(len(self.classes)) == list(self.photos.values())
+
     def learn_stage(self, images: ImageSet) -> None:
         """Learns readable images as they are: copies count again, and a failure is not undone."""
         classes = self._extended([images.classes[label] for label in images.present])

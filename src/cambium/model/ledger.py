@@ -26,7 +26,7 @@ class Ledger:
     """Each has `ids` (n, 16) and `features` (n, D). D is 0 for methods that cannot use them."""
     labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     removed: frozenset[bytes] = frozenset()
-    """Photos that were removed on request, and must not be learnt again unasked."""
+    """Photos that were removed, alone or with their class, and must not be learnt again unasked."""
     origins: frozenset[str] = frozenset()
     """A mark of the first photos of each model that went into this one."""
     unlisted: frozenset[str] = frozenset()

@@ -24,6 +24,8 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         raise CambiumError(f"There is no weights file {path}.")
     try:
         found = timm.models.load_state_dict(str(path), weights_only=True)
+        # timm unwraps the other usual keys, but not the one in torch's tutorial.
+        found = timm.models.clean_state_dict(found.get("model_state_dict", found))
         tensors = {name: t for name, t in found.items() if isinstance(t, Tensor)}
     except Exception as error:  # torch's unpickler raises many types on other files
         raise CambiumError(

@@ -94,7 +94,7 @@ def registered(name: str) -> tuple[Architecture, dict[str, Any]]:
         raise CambiumError(f"timm has no backbone {name!r}.{suggestion(name, known)}")
     found = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     exact = f"{base}.{found.tag}" if found.tag else base
-    return Architecture(name=exact, view=_view(found.to_dict())), found.to_dict()
+    return Architecture(name=exact, view=view_of(found.to_dict())), found.to_dict()
 
 
 def _from_torchvision(name: str) -> Architecture:
@@ -125,13 +125,14 @@ def _from_config(path: Path) -> Architecture:
             name=found.name.partition(".")[0],
             arguments=config.get("model_args", {})
             | {key: config[key] for key in ("global_pool",) if key in config},
-            view=_view(defaults | config.get("pretrained_cfg", {})),
+            view=view_of(defaults | config.get("pretrained_cfg", {})),
         )
     except (ValueError, KeyError, TypeError, AttributeError, ValidationError) as error:
         raise CambiumError(f"{path} is not a timm model's config.json: {error!r}") from error
 
 
-def _view(config: dict[str, Any]) -> View:
+def view_of(config: dict[str, Any]) -> View:
+    """From timm's `pretrained_cfg`."""
     size = config["input_size"][-1]
     channels = 3 // len(config["mean"])
     return View(

@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
+from cambium.data import names
 from cambium.data.stage import Plan
+from cambium.methods.graft import Graft
 from cambium.model import Model
 from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone, Description
@@ -18,6 +22,23 @@ def between(first: Model, second: Model) -> list[str]:
         *_fields("view", one.view.identity(), other.view.identity()),
         *_fields("setting", *(model.method.settings.model_dump() for model in (first, second))),
     ]
+
+
+def from_import(model: Model, imported: Model) -> list[str]:
+    """Beside what `between` finds, outputs of the classifier that now have another label."""
+    ours, theirs = model.method, imported.method
+    if (found := between(model, imported)) or not isinstance(ours, Graft):
+        return found
+    assert isinstance(theirs, Graft)
+    rows = dict(zip(map(names.key, model.classes), ours.trained.tensors["weight"], strict=True))
+
+    def agrees(name: str, row: Tensor) -> bool:
+        keys = (names.key(name), names.key(model.retired.renamed.get(names.key(name), name)))
+        same = any(key in rows and rows[key].equal(row) for key in keys)
+        return same or keys[0] in model.retired.removed
+
+    pairs = zip(imported.classes, theirs.trained.tensors["weight"], strict=True)
+    return [f"the label {name!r}" for name, row in pairs if not agrees(name, row)]
 
 
 def from_request(model: Model, options: ModelOptions, plan: tuple[int, int] | None) -> list[str]:

@@ -102,6 +102,10 @@ class Estimates:
     def _answers(self, method: StatisticalMethod, changed: list[int]) -> dict[int, Counter[int]]:
         tested = [label for label in changed if self._testable[label]]
         answers: dict[int, Counter[int]] = {}
+        listed = self._model.fully_listed()
+        if twinned := [self._model.classes[label] for label in tested if not listed[label]]:
+            self.gaps.append(f"Recall of {some(twinned)}: the ledger lacks some of their photos.")
+            tested = [label for label in tested if listed[label]]
         if lone := [self._model.classes[c] for c in changed if not self._testable[c]]:
             self.gaps.append(f"Recall of {some(lone)}: that takes at least two photos.")
         for start in range(0, len(tested), folds.MOST_CLASSES):
@@ -129,6 +133,11 @@ class Estimates:
     ) -> Effect | None:
         names, touched = self._model.classes, {*update.added, *(m.old for m in update.relabelled)}
         untouched = [self._labels[name] for name in before.classes if name not in touched]
+        if mixed := [name for name in before.classes if name in touched and name in self._labels]:
+            self.gaps.append(
+                f"The change for {some(mixed)}: their photos are not the same before and after. "
+                "--check measures it on held-out photos."
+            )
         if unseen := [names[label] for label in untouched if not self._testable[label]]:
             self.gaps.append(
                 f"The effect on {some(unseen)}: the ledger has fewer than two photos of each. "

@@ -20,7 +20,7 @@ from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
 from cambium.nets.building import read_weights
 from cambium.nets.classifiers import Classifier, take_apart
-from cambium.nets.locating import HUB_PREFIX, Architecture, locate, registered
+from cambium.nets.locating import HUB_PREFIX, Architecture, locate, registered, view_of
 
 NEEDS_ARCHITECTURE = (
     "Give the classifier's architecture: --backbone resnet50 for timm's, or "
@@ -42,9 +42,11 @@ def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Mode
     chosen = chosen.replace(view={"reduce_jpegs": False} | chosen.view)
     architecture, checkpoint, config = _open(classifier, options.get("backbone"))
     classes = _classes(labels, config)
-    architecture, parts = _take_apart(architecture, checkpoint, chosen.image_size)
+    own = getattr(classifier, "pretrained_cfg", None)
+    view = chosen.named_view("backbone") or (view_of(own) if own else architecture.view)
+    view = chosen.adjusted(view)
+    architecture, parts = _take_apart(architecture, checkpoint, view.size)
     weight, bias = _row_per_class(parts, classes)
-    view = chosen.adjusted(chosen.named_view("backbone") or architecture.view)
     backbone = Backbone.from_weights(architecture, parts.weights, view.size)
     if weight.shape[1] != backbone.width:
         raise CambiumError(
@@ -90,13 +92,13 @@ def _open(
 
 
 def _take_apart(
-    architecture: Architecture, checkpoint: Mapping[str, Tensor], size: int | None
+    architecture: Architecture, checkpoint: Mapping[str, Tensor], size: int
 ) -> tuple[Architecture, Classifier]:
     """A transformer that was trained at another size has position embeddings for that size."""
     try:
         return architecture, take_apart(architecture, checkpoint)
     except CambiumError:
-        if size:
+        if size != architecture.view.size:
             arguments, view = (
                 architecture.arguments | {"img_size": size},
                 architecture.view.at_size(size),

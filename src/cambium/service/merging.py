@@ -23,6 +23,7 @@ from cambium.store import versions
 
 log = logging.getLogger(__name__)
 
+SHARED = "shared"
 FEW_PHOTOS = 3  # the mean of fewer says nearly as much as the ledger would
 
 
@@ -39,20 +40,23 @@ def share(
     out = Path(out)
     if out.resolve() == Path(folder).resolve():
         raise CambiumError("A model cannot be shared into its own folder.")
-    if versions.versions(out) and not overwrite:
-        raise CambiumError(f"{out} already holds a model. Replace it with --overwrite.")
+    if found := versions.versions(out):
+        if versions.read_manifest(out, found[-1]).note != SHARED:  # its history would be erased
+            raise CambiumError(f"{out} already holds a model that is more than a share.")
+        if not overwrite:
+            raise CambiumError(f"{out} already holds a share. Replace it with --overwrite.")
     model = load(folder, ledger=with_ledger, **options)
     if not with_ledger and "stored-images" in model.method.needs:
         raise UnsuitableError(
             f"{model.method.name} keeps photos inside the model. --with-ledger shares them too."
         )
     if not with_ledger:
-        model.retired = Retired()
         if not isinstance(model.method, StatisticalMethod):  # its ledger is hashes, and no features
             model = load(folder, **options)
         elif few := [name for name, count in model.photos.items() if 0 < count < FEW_PHOTOS]:
             log.warning("With so few photos, the statistics show their features: %s.", some(few))
-    model.save(out, keep=1, note="shared", overwrite=overwrite, self_contained=self_contained)
+        model.retired = Retired()
+    model.save(out, keep=1, note=SHARED, overwrite=overwrite, self_contained=self_contained)
     return model
 
 
@@ -69,12 +73,7 @@ def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> M
     # This calibration stays only if too few photos are listed to cross-validate.
     merged.calibration = Calibration.pooled([part.calibration for part in parts])
     for part in parts:
-        known, own = merged.classes, part.retired.renamed
-        wanted = [
-            name if names.key(name) in own else merged.retired.renamed.get(names.key(name), name)
-            for name in part.classes
-        ]
-        labels = merged.make_room(wanted)
+        known, labels = merged.classes, merged.make_room(_present_names(part, parts))
         statistical(merged.method, "merge").absorb(statistical(part.method, "merge"), labels)
         for start in range(0, len(part.ledger), BLOCK_ROWS):
             rows = np.arange(start, min(start + BLOCK_ROWS, len(part.ledger)))
@@ -115,8 +114,18 @@ def _require_mergeable(parts: list[Model], titles: list[str]) -> None:
             raise CambiumError(
                 f"{title} and {other_title} descend from the same model, and statistics alone "
                 "cannot tell which photos they have in common. Merge each site's newest share "
-                "once, or share with --with-ledger."
+                "once. Sites that start from a common model need its ledger, and --with-ledger."
             )
+
+
+def _present_names(part: Model, parts: list[Model]) -> list[str]:
+    """Its classes, under the names that a copy of the same model has given them since."""
+    kin = _retired([other for other in parts if other.ledger.origins & part.ledger.origins]).renamed
+    own = part.retired.renamed
+    found = {c: c if names.key(c) in own else kin.get(names.key(c), c) for c in part.classes}
+    if renamed := [f"{old!r} as {new!r}" for old, new in found.items() if old != new]:
+        log.warning("Merged under the name that another copy gave it: %s.", some(renamed))
+    return list(found.values())
 
 
 def _retired(parts: list[Model]) -> Retired:
@@ -138,4 +147,6 @@ def _surplus(model: Model) -> np.ndarray:
         log.warning(
             "Left out %d photos that the models label differently: %s.", len(disputed), between
         )
+    if unwanted := len(ledger.rows_of(list(ledger.removed))):
+        log.warning("Left out %d photos that one of the models had removed.", unwanted)
     return np.setdiff1d(np.arange(len(ledger)), kept)

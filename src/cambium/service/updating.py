@@ -167,7 +167,7 @@ def _open(
     runtime = {name: value for name, value in options.items() if name in Runtime.model_fields}
     if "classifier" in options or "labels" in options:
         model = load(folder, method=method, **runtime)
-        found = differences.between(model, _create(**options))
+        found = differences.from_import(model, _create(**options))
     else:
         request = ModelOptions.parse(options, "A model")
         model = load(folder, method=method, weights=request.weights, **runtime)

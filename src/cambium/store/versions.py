@@ -18,7 +18,7 @@ from pydantic import AwareDatetime, BaseModel, StringConstraints, ValidationErro
 from cambium.errors import CambiumError, DamagedError
 from cambium.store import chunks, fingerprints
 from cambium.store.chunks import Chunk
-from cambium.store.files import PARTIAL, write_atomically
+from cambium.store.files import PARTIAL, sync_folder, write_atomically
 
 FORMAT = 1
 KEPT_VERSIONS = 5
@@ -101,7 +101,9 @@ def commit(
                 chunks={name: [c.write(folder) for c in group] for name, group in groups.items()},
             )
             content = manifest.model_dump(mode="json") | {"checksum": manifest.fingerprint}
+            sync_folder(folder / "chunks")
             write_atomically(_manifest_path(folder, number), json.dumps(content, indent=1).encode())
+            sync_folder(folder / "versions")
         finally:
             # The outcome is settled. A manifest that cannot be read may need any chunk.
             with contextlib.suppress(CambiumError, OSError):
