@@ -72,8 +72,8 @@ class Forgets(SimpleCIL):
 
 
 class LearnsNothing(SimpleCIL):
-    def learn(self, stage):
-        pass
+    def encode(self, images):
+        return torch.ones_like(super().encode(images))
 
 
 class RereadsOldImages(SimpleCIL):
@@ -92,7 +92,7 @@ class LearnsFromTestImages(SimpleCIL):
 
     def learn(self, stage):
         super().learn(stage)
-        if stage.index == 1:
+        if stage.known == 3:
             self.statistics.tensors["sums"] += self.seen
 
 

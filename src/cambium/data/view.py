@@ -23,9 +23,9 @@ class View(Settings):
     it bilinearly and may mirror it.
     """
 
-    size: int = Field(224, ge=1, le=MAX_SIZE)
+    size: int = Field(default=224, ge=1, le=MAX_SIZE)
     """Side of the square that the network sees."""
-    resize: int = Field(256, ge=1, le=2 * MAX_SIZE)
+    resize: int = Field(default=256, ge=1, le=2 * MAX_SIZE)
     """The shorter side before the centre crop."""
     squash: bool = False
     """Resize both sides to `resize`, giving up the aspect ratio."""
