@@ -15,20 +15,21 @@ from common import CAMBIUM, link_subset, measure
 
 RECIPES = Path(__file__).parents[1] / "recipes" / "cifar100"
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-MOST_EPOCHS, EXEMPLARS_PER_CLASS = 5, 20
+EXEMPLARS_PER_CLASS = 20
 
 
-def run(method, data, out, threads):
+def run(method, data, out, threads, most_epochs, more):
     recipe = [*CAMBIUM, "run", "--config", RECIPES / f"{method}.toml"]
     published = json.loads(measure(*recipe, "--dry-run").output)["settings"]
     changes = {
-        key: min(value, MOST_EPOCHS)
+        key: min(value, most_epochs)
         for key, value in published.items()
         if key.endswith("epochs") and value is not None
     }
     if "memory_per_class" in published:
         changes["memory_per_class"] = EXEMPLARS_PER_CLASS
-    flags = [flag for key, value in changes.items() for flag in ("--set", f"{key}={value}")]
+    assignments = [f"{key}={value}" for key, value in changes.items()] + more
+    flags = [flag for assignment in assignments for flag in ("--set", assignment)]
     protocol = ["--init-cls", 5, "--increment", 5, "--seed", 1993, "--shuffle", "--no-cache"]
     places = ["--data", data, "--backbone", BACKBONE, "--out", out]
     measure(*recipe, *places, *protocol, *flags, OMP_NUM_THREADS=str(threads))
@@ -49,6 +50,8 @@ def main():
     parser.add_argument("--methods", nargs="+", default=sorted(p.stem for p in RECIPES.iterdir()))
     parser.add_argument("--out", type=Path, default=Path("runs/small-protocol"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, sharing the cores")
+    parser.add_argument("--epochs", type=int, default=5, help="at most, in a phase")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     data = link_subset(arguments.data, arguments.out / "data", classes=20, train=100, test=50)
     print("| Method | Average / final | Other scores | Forgetting | Seconds | GB |")
@@ -57,7 +60,8 @@ def main():
     def finished(method):
         results = arguments.out / method / "results.json"
         if not results.exists():
-            run(method, data, results.parent, max(1, os.cpu_count() // arguments.jobs))
+            threads = max(1, os.cpu_count() // arguments.jobs)
+            run(method, data, results.parent, threads, arguments.epochs, arguments.set)
         return row(method, json.loads(results.read_text()))
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
