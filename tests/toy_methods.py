@@ -5,11 +5,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from cambium import Method, StreamMethod
+from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.heads import LinearHead, cosine
-from cambium.parts.memory import Reservoir
+from cambium.parts.reservoir import Reservoir
 from cambium.parts.statistics import ClassStatistics
 
 
@@ -89,9 +90,10 @@ class ReplayStream(StreamMethod):
 
     def observe(self, batch):
         rng = self.engine.rng("replay", self.memory.offered)
-        replayed = self.engine.batch(self.memory.sample(16, self.engine.view, rng))
+        self.memory.offer(rng, pixels=batch.decoded, labels=batch.labels)
+        stored = self.memory.sample(16, rng)
+        replayed = Batch(self.engine.view.normalise(stored["pixels"]), stored["labels"])
         self.trainer.apply(self.trainer.gradients(self.loss, batch + replayed))
-        self.memory.offer(batch.images, rng)
 
     def loss(self, batch):
         features = self.engine.backbone.net(batch.pixels)

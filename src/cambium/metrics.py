@@ -27,31 +27,42 @@ class Evaluation:
     """Counts: the stage of the true class by the stage of the predicted one."""
 
 
-def evaluate(scores: np.ndarray, labels: np.ndarray, totals: Sequence[int]) -> Evaluation:
-    """`scores` is (images, classes); `totals` has the number of classes after each stage."""
-    stages = len(totals)
-    stage_of = np.searchsorted(totals, np.arange(totals[-1]), side="right")
+def stage_of_classes(totals: Sequence[int]) -> np.ndarray:
+    """`totals` has the number of classes after each stage."""
+    return np.searchsorted(totals, np.arange(totals[-1]), side="right")
+
+
+def evaluate(
+    scores: np.ndarray, labels: np.ndarray, totals: Sequence[int], domains: np.ndarray | None = None
+) -> Evaluation:
+    """`scores` is (images, classes). An image's stage is its class's, unless `domains` has it."""
+    stages, classes = len(totals), scores.shape[1]
     predicted = scores.argmax(1)
     right = predicted == labels
-    true_stage, predicted_stage = stage_of[labels], stage_of[predicted]
     # Equal scores rank by label, as in argmax.
     own = scores[np.arange(len(labels)), labels][:, None]
-    earlier = np.arange(totals[-1]) < labels[:, None]
-    beaten_by = (scores > own) | ((scores == own) & earlier)
-    beaten_in_stage = (beaten_by & (stage_of == true_stage[:, None])).any(1)
-    per_class = _grouped(right, labels, totals[-1])
-    confusion = np.bincount(true_stage * stages + predicted_stage, minlength=stages**2)
+    beaten_by = (scores > own) | ((scores == own) & (np.arange(classes) < labels[:, None]))
+    if domains is None:
+        stage_of = stage_of_classes(totals)
+        true_stage, predicted_stage = stage_of[labels], stage_of[predicted]
+        right_in_stage = ~(beaten_by & (stage_of == true_stage[:, None])).any(1)
+        strayed = percent(true_stage != predicted_stage)
+        pairs = np.bincount(true_stage * stages + predicted_stage, minlength=stages**2)
+        confusion = pairs.reshape(stages, stages).tolist()
+    else:
+        true_stage, right_in_stage, strayed, confusion = domains, right, None, []
+    per_class = _grouped(right, labels, classes)
     return Evaluation(
         top1=percent(right),
-        top5=percent(beaten_by.sum(1) < 5),
+        top5=percent((beaten_by.sum(1) < 5) & (own[:, 0] > -np.inf)),
         per_class_mean=mean(per_class),
         old=percent(right[true_stage < stages - 1]),
         new=percent(right[true_stage == stages - 1]),
-        inter_task_confusion=percent(true_stage != predicted_stage),
-        task_accuracy=percent(~beaten_in_stage),
+        inter_task_confusion=strayed,
+        task_accuracy=percent(right_in_stage),
         by_stage=_grouped(right, true_stage, stages),
         per_class=per_class,
-        stage_confusion=confusion.reshape(stages, stages).tolist(),
+        stage_confusion=confusion,
     )
 
 
@@ -67,6 +78,10 @@ def forgetting(matrix: Matrix, including_last: bool = False) -> Percent:
 def backward_transfer(matrix: Matrix) -> Percent:
     """The mean change of each earlier stage since it was learnt."""
     return mean(history[-1] - history[0] for history in _histories(matrix))
+
+
+def difference(first: Percent, second: Percent) -> Percent:
+    return None if first is None or second is None else first - second
 
 
 def mean(values: Iterable[Percent]) -> Percent:

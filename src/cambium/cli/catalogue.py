@@ -15,7 +15,7 @@ def methods(
 
     if name is None:
         for known, method in registry.available().items():
-            print(f"{known:<18}{inspect.cleandoc(method.__doc__ or '').partition(chr(10))[0]}")
+            print(f"{known:<22}{inspect.cleandoc(method.__doc__ or '').partition(chr(10))[0]}")
         return
     method = registry.resolve(name)
     print(f"{method.name}: {inspect.cleandoc(method.__doc__ or '')}")
@@ -24,6 +24,9 @@ def methods(
     for key, field in method.Settings.model_fields.items():
         default = "(required)" if field.is_required() else json.dumps(field.default, default=str)
         print(f"  {f'{key} = {default}':<28} {method.Settings.describe(key)}")
+    if method.from_scratch:
+        changes = ", ".join(f"{key} = {value}" for key, value in method.from_scratch.items())
+        print(f"\nOn a `scratch:` backbone: {changes}")
 
 
 def datasets() -> None:

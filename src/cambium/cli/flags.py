@@ -40,12 +40,16 @@ Method = Annotated[
     str | None, text("NAME", f"A method, or file.py:Class.  [default: {defaults.METHOD}]")
 ]
 Backbone = Annotated[
-    str | None, text("NAME|PATH", f"Any timm model.  [default: {defaults.BACKBONE}]")
+    str | None,
+    text("NAME|PATH", f"Any timm model, or scratch:NET.  [default: {defaults.BACKBONE}]"),
 ]
 Weights = Annotated[Path | None, text("FILE", "Local weights for the backbone.")]
-Preprocess = Annotated[str | None, text("backbone|pilot", "How images are prepared.")]
+Preprocess = Annotated[str | None, text("backbone|pilot|cifar|mnist", "How images are prepared.")]
 ImageSize = Annotated[int | None, text("N", "The side of the net's input.")]
 WholeFrame = Annotated[bool | None, flag("--whole-frame", "Keep the whole image, uncropped.")]
+View = Annotated[
+    list[str] | None, text("KEY=VALUE", "A detail of preprocessing, such as mean=[0,0,0].")
+]
 Assignments = Annotated[
     list[str] | None, text("KEY=VALUE", "A hyperparameter; see `cambium methods`.", "--set")
 ]

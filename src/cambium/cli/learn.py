@@ -35,9 +35,7 @@ def learn(
     preprocess: flags.Preprocess = None,
     image_size: flags.ImageSize = None,
     whole_frame: flags.WholeFrame = None,
-    view: Annotated[
-        list[str] | None, text("KEY=VALUE", "A detail of preprocessing, such as mean=[0,0,0].")
-    ] = None,
+    view: flags.View = None,
     assignments: flags.Assignments = None,
     plan: Annotated[str | None, text("STAGES,CLASSES", "For a method that must know.")] = None,
     seed: Annotated[int | None, text("S", f"[default: {defaults.SEED}]")] = None,

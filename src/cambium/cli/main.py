@@ -1,5 +1,7 @@
 """The `cambium` command."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -18,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, learn.learn, use.predict, use.evaluate, use.calibrate),
+    *(run.run, run.diagnose, learn.learn, use.predict, use.evaluate, use.calibrate),
     *(maintain.remove, maintain.rename, maintain.info, maintain.history, maintain.rollback),
     *(maintain.purge, ship.share, ship.merge, ship.export),
     *(catalogue.methods, catalogue.datasets, catalogue.cache),
@@ -42,6 +44,9 @@ def _options(
 
 
 def main() -> None:
+    # Importing torch and listing images make a million lasting objects and no garbage.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     logging.getLogger("cambium").handlers = [_Notices()]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 from cambium import defaults
 from cambium.cli import flags
@@ -30,6 +30,7 @@ def run(
     preprocess: flags.Preprocess = None,
     image_size: flags.ImageSize = None,
     whole_frame: flags.WholeFrame = None,
+    view: flags.View = None,
     init_cls: Annotated[int | None, text("N", "Classes in the first stage.")] = None,
     increment: Annotated[int | None, text("N", "Classes in each later stage.")] = None,
     stage_sizes: Annotated[str | None, text("N,N,...", "Classes in each stage.")] = None,
@@ -40,7 +41,19 @@ def run(
         bool | None, Option(help="PILOT's class order for the seed (default), or the dataset's.")
     ] = None,
     class_order: Annotated[str | None, text("A,B,...", "Classes by name or index.")] = None,
-    scenario: Annotated[str | None, text("class", "What is known at test time.")] = None,
+    scenario: Annotated[
+        str | None, text("class|task|domain", "What changes, and what is known at test time.")
+    ] = None,
+    domains: Annotated[
+        str | None,
+        text("folders|permuted|rotated|split", "What makes a domain.  [default: folders]"),
+    ] = None,
+    stages: Annotated[int | None, text("N", "Permutations or rotations.  [default: 20]")] = None,
+    domain_order: Annotated[str | None, text("A,B,...", "Domains by name or index.")] = None,
+    test_every: Annotated[int | None, text("N", "Also test after every N updates.")] = None,
+    reference: Annotated[
+        Path | None, text("DIR", "A joint run, for intransigence; made there if need be.")
+    ] = None,
     test_share: Annotated[
         float | None, text("X", "Held out where there is no test data.  [default: 0.2]")
     ] = None,
@@ -65,7 +78,7 @@ def run(
     ] = False,
     output: flags.Output = Format.TABLE,
 ) -> None:
-    """Run a class-incremental benchmark."""
+    """Run a benchmark: learn a dataset in stages."""
     given = flags.given(**locals())
     overrides = _overrides({k: v for k, v in given.items() if k not in NOT_OPTIONS})
     if config is None and data is None:
@@ -97,11 +110,30 @@ def run(
         print(tables.over_seeds(results))
 
 
+def diagnose(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A finished run.")],
+) -> None:
+    """Show where and why a run lost accuracy."""
+    from rich.console import Console
+
+    from cambium.experiments.run_folder import read_results
+    from cambium.report import diagnosis, tables
+
+    for result in read_results(folder):
+        assert result.folder is not None
+        print(tables.title(result), end="\n\n")
+        Console().print(diagnosis.table(result))
+        diagnosis.save_plot(result, result.folder / diagnosis.PLOT)
+        print(f"\n{diagnosis.summary(result)}\n\nPlot: {result.folder / diagnosis.PLOT}\n")
+
+
 def _overrides(given: dict[str, Any]) -> dict[str, Any]:
     if "seed" in given:
         given["seed"] = ",".join(given["seed"])
-    for name in {"seed", "stage_sizes", "class_order"} & set(given):
+    for name in {"seed", "stage_sizes", "class_order", "domain_order"} & set(given):
         given[name] = next(csv.reader([" ".join(given[name].split())], skipinitialspace=True))
     if "assignments" in given:
         given["settings"] = flags.assigned(given.pop("assignments"))
+    if "view" in given:
+        given["view"] = flags.assigned(given["view"])
     return given

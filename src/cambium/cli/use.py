@@ -31,6 +31,9 @@ def predict(
     paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, or folders to search.")],
     top_k: Annotated[int, Option(metavar="K", min=1, help="Classes to give for each image.")] = 1,
     unknown: flags.Unknown = None,
+    among: Annotated[
+        list[str] | None, text("CLASS", "Predict only this class; repeat it for each of a task's.")
+    ] = None,
     skip_unreadable: flags.SkipUnreadable = None,
     output: Annotated[Listing, Option("--format", help="What to print.")] = Listing.TABLE,
     method: flags.OwnMethod = None,
@@ -45,7 +48,7 @@ def predict(
     runtime = given(precision=precision, device=device, cache=cache)
     model = cambium.load(folder, method=method, weights=weights, **runtime)
     found = model.predict(
-        paths, top_k=top_k, unknown=unknown, skip_unreadable=bool(skip_unreadable)
+        paths, top_k=top_k, unknown=unknown, among=among, skip_unreadable=bool(skip_unreadable)
     )
     if model.calibration.basis == "none":
         log.warning("This model's confidences are not calibrated; see `cambium calibrate`.")

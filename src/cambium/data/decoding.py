@@ -1,6 +1,9 @@
 """The one decoder: whatever an image is stored as, it comes out as upright 8-bit RGB."""
 
 import io
+import math
+import re
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ EXTENSIONS = frozenset(
     | {"tif", "tiff", "jp2", "avif"}
     | {"heic", "heif"}  # not decodable, but photos: they are reported rather than passed over
 )
+RAW_HEADER = re.compile(rb"P([56]) ([1-9]\d{0,5}) ([1-9]\d{0,5}) 255\n")
 
 
 def is_image_name(name: str) -> bool:
@@ -60,8 +64,34 @@ def as_file(image: Any) -> bytes:
     pixels = _to_8_bits(_channels_last(np.asarray(image)))
     if pixels.shape[2] == 4:
         return as_file(Image.fromarray(pixels))
-    height, width, channels = pixels.shape
-    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + pixels.tobytes()
+    return raw_header(pixels.shape) + pixels.tobytes()
+
+
+@cache
+def raw_header(shape: tuple[int, ...]) -> bytes:
+    """Makes a PGM or PPM file of the bytes of uint8 (H, W, 1 or 3)."""
+    height, width, channels = shape
+    return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height)
+
+
+def raw_pixels(file: np.ndarray) -> np.ndarray | None:
+    """The pixels within the bytes of a file that `as_file` wrote; None for any other file."""
+    if found := RAW_HEADER.match(file.data):
+        shape = (int(found[3]), int(found[2]), 1 if found[1] == b"5" else 3)
+        if len(file) - found.end() == math.prod(shape):
+            return file[found.end() :].reshape(shape)
+    return None
+
+
+def as_arrays(images: Any) -> np.ndarray | None:
+    """(N, H, W, 1 or 3) without a copy, if `images` is one array that needs no conversion."""
+    if hasattr(images, "detach"):
+        images = images.detach().cpu().numpy() if str(images.dtype) == "torch.uint8" else None
+    if not isinstance(images, np.ndarray) or images.dtype != np.uint8 or not images.size:
+        return None
+    if images.ndim == 3:
+        return images[..., None]
+    return images if images.ndim == 4 and images.shape[3] in (1, 3) else None
 
 
 def _channels_last(pixels: np.ndarray) -> np.ndarray:

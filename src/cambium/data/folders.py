@@ -17,7 +17,7 @@ SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume
 
 
 def read_folders(root: Path) -> Splits:
-    splits = _split_folders(root)
+    splits = split_folders(root)
     if not splits:
         return Splits(_read_classes(root))
     test = splits.get("test") or splits.get("val")
@@ -36,7 +36,13 @@ def image_files(folder: str | Path, above: frozenset[str] = frozenset()) -> Iter
             yield entry.path
 
 
-def _split_folders(root: Path) -> dict[str, Path]:
+def subfolders(root: Path) -> list[Path]:
+    """Those that hold images, in name order."""
+    found = filter(_is_folder, _visible(root))
+    return [Path(entry.path) for entry in found if any(image_files(entry.path))]
+
+
+def split_folders(root: Path) -> dict[str, Path]:
     """Empty if `root` holds classes. A class may itself be called `train`, as in CIFAR-100."""
     splits: dict[str, Path] = {}
     others = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,8 +68,8 @@ class ImageSet:
             rows = np.asarray(rows) if np.size(rows) else np.empty(0, np.int64)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows
             sources = [self.sources[row] for row in rows.tolist()]
-            return replace(self, sources=sources, labels=self.labels[rows])
-        return replace(self, sources=self.sources[rows], labels=self.labels[rows])
+            return type(self)(sources, self.labels[rows], self.classes, self.view)
+        return type(self)(self.sources[rows], self.labels[rows], self.classes, self.view)
 
     def of_classes(self, labels: Iterable[int]) -> Self:
         return self.subset(np.isin(self.labels, list(labels)))
@@ -77,9 +77,9 @@ class ImageSet:
     def with_view(self, view: View) -> Self:
         return replace(self, view=view)
 
-    def augmented(self) -> Self:
-        """The same images under random crops and flips."""
-        return self.with_view(self.view.replace(augmented=True))
+    def augmented(self, **changes: Any) -> Self:
+        """The same images under random crops and flips, and any further changes to the view."""
+        return self.with_view(self.view.replace(augmented=True, **changes))
 
     def numbered_as(self, classes: Sequence[str]) -> Self:
         """Labels matched by name to another class list, which must hold every present class."""

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cambium.data.decoding import as_file
+from cambium.data.decoding import as_arrays, as_file
 from cambium.data.folders import image_files
 from cambium.data.images import ImageSet
-from cambium.data.sources import Source
+from cambium.data.sources import ArraySource, Source
 from cambium.errors import CambiumError
 
 
@@ -20,6 +20,9 @@ def read_pair(images: Any, labels: Any, classes: Sequence[str] | None = None) ->
     """`images` has one entry per label. With `classes`, labels are indices into it."""
     if isinstance(images, str | os.PathLike) or not hasattr(images, "__len__"):
         raise CambiumError("With labels, give a list or an array that has one image per label.")
+    if (arrays := as_arrays(images)) is not None:
+        held = [ArraySource(f"image {row}", pixels) for row, pixels in enumerate(arrays)]
+        return _labelled(held, labels, classes)
     return _labelled([_source(row, image) for row, image in enumerate(images)], labels, classes)
 
 
@@ -85,11 +88,13 @@ def _content(image: Any) -> bytes:
     return image if isinstance(image, bytes) else as_file(image)
 
 
-def _labelled(sources: list[Source], labels: Any, classes: Sequence[str] | None) -> ImageSet:
+def _labelled(sources: Sequence[Source], labels: Any, classes: Sequence[str] | None) -> ImageSet:
     if isinstance(labels, str) or not hasattr(labels, "__len__"):
         raise CambiumError("Labels must be a list or an array with one entry per image.")
     if len(sources) != len(labels) or not sources:
         raise CambiumError(f"There are {len(sources)} images and {len(labels)} labels.")
+    if isinstance(labels, np.ndarray) and labels.ndim == 1:
+        labels = labels.tolist()
     values = [_label(row, label) for row, label in enumerate(labels)]
     numbers = [value for value in values if isinstance(value, int)]
     if len(numbers) < len(values):

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Self
 
+import numpy as np
 from PIL import Image
 
-from cambium.data.decoding import decode
+from cambium.data.decoding import decode, raw_header
 from cambium.errors import CambiumError
 
 ID_BYTES = 16
@@ -36,7 +37,7 @@ class Source:
 
     def read(self) -> bytes:
         try:
-            content = self._fetch()
+            content = self._content()
         except (OSError, CambiumError) as error:
             raise self._failure(getattr(error, "strerror", None) or error) from error
         found = hashlib.sha256(content).digest()[:ID_BYTES]
@@ -52,8 +53,23 @@ class Source:
         except CambiumError as error:
             raise self._failure(error) from error
 
+    def _content(self) -> bytes:
+        return self._fetch()
+
     def _failure(self, reason: object) -> CambiumError:
         return CambiumError(f"{self.name}: {reason}")
+
+
+class ArraySource(Source):
+    """An image that is already decoded, as uint8 (H, W, 1 or 3). Batches copy it as it is."""
+
+    __slots__ = ("pixels",)
+
+    def __init__(self, name: str, pixels: np.ndarray) -> None:
+        self.name, self.pixels, self._id = name, pixels, None
+
+    def _content(self) -> bytes:
+        return raw_header(self.pixels.shape) + self.pixels.tobytes()
 
 
 def _read_file(path: str) -> bytes:

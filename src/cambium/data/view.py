@@ -1,11 +1,12 @@
 """Preprocessing as a value that can be compared, saved and used in a cache key."""
 
 import math
+from functools import cache
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
@@ -15,12 +16,15 @@ MAX_SIZE = 2048
 CROP_ASPECTS = (3 / 4, 4 / 3)
 MAX_ASPECT = 16  # longer strips are trimmed before they are enlarged; only the centre is kept
 
+Box = tuple[int, int, int, int]
+"""Left, top, right, bottom."""
+
 
 class View(Settings):
     """How a decoded image becomes a network's input.
 
-    The clean view resizes and takes the centre. The augmented view takes a random crop, resizes
-    it bilinearly and may mirror it.
+    The clean view resizes and takes the centre. The augmented view takes a random crop and resizes
+    it bilinearly, or shifts the clean view; it may then mirror it.
     """
 
     size: int = Field(default=224, ge=1, le=MAX_SIZE)
@@ -29,6 +33,10 @@ class View(Settings):
     """The shorter side before the centre crop."""
     squash: bool = False
     """Resize both sides to `resize`, giving up the aspect ratio."""
+    border: int = Field(default=0, ge=0)
+    """Black pixels on each side of the centre crop. They count towards `size`."""
+    grey: bool = False
+    """One channel, normalised by the first of `mean` and `std`. For nets without pre-training."""
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bicubic"
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1.0, 1.0, 1.0)
@@ -37,21 +45,44 @@ class View(Settings):
     augmented: bool = False
     crop_area: tuple[PositiveFloat, PositiveFloat] = (0.08, 1.0)
     """The share of the image that a random crop covers."""
+    shift: int | None = Field(default=None, ge=0, le=MAX_SIZE)
+    """Instead of that crop, move the clean view by up to this many pixels, filling with black."""
     flip: bool = True
+    jitter: bool = False
+    """Change the brightness of a third of the images and the contrast of another, as EEIL does."""
 
     @model_validator(mode="after")
     def _crop_fits(self) -> Self:
-        if self.resize < self.size:
-            raise ValueError(f"resize ({self.resize}) must be at least size ({self.size})")
+        if self.inside < 1:
+            raise ValueError(f"a border of {self.border} leaves nothing of {self.size} pixels")
+        if self.resize < self.inside:
+            raise ValueError(f"resize ({self.resize}) must be at least size ({self.inside})")
         return self
+
+    @property
+    def inside(self) -> int:
+        """The side of the centre crop."""
+        return self.size - 2 * self.border
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.grey else 3
+
+    @property
+    def crops_originals(self) -> bool:
+        """Whether each use of an image needs its file, rather than its clean view."""
+        return self.augmented and self.shift is None
 
     def at_size(self, size: int) -> Self:
         """The same framing at another resolution."""
-        return self.replace(size=size, resize=max(size, size * self.resize // self.size))
+        border, resize = (size * length // self.size for length in (self.border, self.resize))
+        shift = self.shift and size * self.shift // self.size
+        resize = max(size - 2 * border, resize)
+        return self.replace(size=size, resize=resize, border=border, shift=shift)
 
     def identity(self) -> dict[str, Any]:
         """What decides the pixels of the clean view."""
-        return self.model_dump(exclude={"augmented", "crop_area", "flip"})
+        return self.model_dump(exclude={"augmented", "crop_area", "shift", "flip", "jitter"})
 
     @property
     def least_side(self) -> int | None:
@@ -66,37 +97,52 @@ class View(Settings):
                 image = _middle(image, *(min(side, MAX_ASPECT * short) for side in image.size))
             target = (self.resize * image.width // short, self.resize * image.height // short)
         resized = image.resize(target, Image.Resampling[self.interpolation.upper()])
-        return _middle(resized, self.size, self.size)
+        framed = _middle(resized, self.inside, self.inside)
+        return ImageOps.expand(framed, self.border) if self.border else framed
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
-        crop = self._random_crop(image, rng)
+        crop = image.crop(self.random_box(*image.size, rng))
         crop = crop.resize((self.size, self.size), Image.Resampling.BILINEAR)
         mirrored = self.flip and rng.random() < 0.5
         return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else crop
 
     def normalise(self, pixels: Tensor) -> Tensor:
-        """uint8 (B, H, W, 3) to float32 (B, 3, H, W), channels last in memory."""
-        mean, std = torch.tensor((self.mean, self.std)).to(pixels.device, non_blocking=True)
-        return pixels.float().div_(255).sub_(mean).div_(std).permute(0, 3, 1, 2)
+        """(B, H, W, C) in 0..255 to float32 (B, C, H, W), channels last in memory."""
+        scaled = pixels.to(torch.float32, copy=True).div_(255)
+        if any(self.mean) or self.std != (1, 1, 1):
+            mean, std = _on_device(self.mean, self.std, self.channels, pixels.device)
+            scaled.sub_(mean).div_(std)
+        return scaled.permute(0, 3, 1, 2)
 
-    def _random_crop(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    def random_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
         """Inception's crop: uniform area, log-uniform aspect, ten tries, then the centre."""
         narrow, wide = CROP_ASPECTS
         for _ in range(10):
-            area = image.width * image.height * rng.uniform(*self.crop_area)
+            area = width * height * rng.uniform(*self.crop_area)
             aspect = math.exp(rng.uniform(math.log(narrow), math.log(wide)))
-            width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-            if 0 < width <= image.width and 0 < height <= image.height:
-                left = int(rng.integers(image.width - width + 1))
-                top = int(rng.integers(image.height - height + 1))
-                return image.crop((left, top, left + width, top + height))
-        width = min(image.width, round(image.height * wide))
-        return _middle(image, width, min(image.height, round(image.width / narrow)))
+            across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+            if 0 < across <= width and 0 < down <= height:
+                left = int(rng.integers(width - across + 1))
+                top = int(rng.integers(height - down + 1))
+                return left, top, left + across, top + down
+        across, down = min(width, round(height * wide)), min(height, round(width / narrow))
+        return _middle_box((width, height), across, down)
+
+
+@cache
+def _on_device(
+    mean: tuple[float, ...], std: tuple[float, ...], channels: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    return torch.tensor((mean[:channels], std[:channels]), device=device).unbind()
+
+
+def _middle_box(sides: tuple[int, int], width: int, height: int) -> Box:
+    left, top = round((sides[0] - width) / 2), round((sides[1] - height) / 2)
+    return left, top, left + width, top + height
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-    return image.crop((left, top, left + width, top + height))
+    return image.crop(_middle_box(image.size, width, height))
 
 
 # PILOT leaves pixels in 0..1, although its checkpoints were trained on -1..1.
@@ -105,4 +151,8 @@ NAMED_VIEWS = {
     "pilot": PILOT_VIEW,
     "pilot-coda": View(size=224, resize=256, interpolation="bilinear"),
     "pilot-coda-cifar": View(size=224, resize=224, interpolation="bilinear"),
+    "mnist": View(size=28, resize=28, grey=True, shift=0, flip=False),
+    "cifar": View(
+        size=32, resize=32, shift=4, mean=(0.5071, 0.4867, 0.4408), std=(0.2675, 0.2565, 0.2761)
+    ),
 }

@@ -84,7 +84,8 @@ class FeatureTable:
         ids, features = b"".join(self._waiting_ids), torch.cat(self._waiting)
         self._waiting_ids, self._waiting = [], []
         packed = torch.frombuffer(bytearray(ids), dtype=torch.uint8)
-        content = safetensors.torch.save({"ids": packed, "features": features})
+        tensors = {"ids": packed, "features": features}
+        content = safetensors.torch.save(tensors) if self._folder else b""
         name = f"{os.urandom(8).hex()}-{_checksum(content)}"
         self._index(name, ids)
         self._keep(name, features)

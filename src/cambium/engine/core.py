@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cambium import progress
+from cambium.data.augmenting import augment, changes_pixels
 from cambium.data.images import ImageSet
 from cambium.data.view import View
 from cambium.engine import randomness
@@ -16,9 +18,16 @@ from cambium.engine.encoding import Features
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
 from cambium.engine.inference import over_batches
-from cambium.engine.loading import Batch, ahead, decode_batch, to_batch
+from cambium.engine.loading import Batch, ahead, decode_batch, to_batch, to_device
 from cambium.engine.screening import Screen
 from cambium.nets.backbone import Backbone
+
+# Larger images keep a net busy for longer than they take to decode.
+RESIDENT_SIDE, RESIDENT_BYTES = 64, 2**30
+GROUP_VALUES = 2**17
+
+Loader = Callable[..., Iterator[Batch]]
+"""From arrays of rows, and keys that decide the augmentation, to their batches."""
 
 
 class Engine:
@@ -40,7 +49,10 @@ class Engine:
         self.workers = workers or torch.get_num_threads()
         self.micro_batch, self.progress = micro_batch, progress
         self.stage = 0
+        self._positions: dict[tuple[int | str, ...], randomness.Positions] = {}
         self.history = History()
+        self.onlooker: Callable[[str, int], None] | None = None
+        """A benchmark's, told the phase and the epoch after each update. It changes nothing."""
         self.features = Features(backbone, hardware, self.workers, cache, progress)
         self.screen = Screen(self.workers, cache, progress)
 
@@ -51,24 +63,63 @@ class Engine:
         """The same draws for the same seed, stage and keys."""
         return randomness.generator(self.seed, self.stage, *keys)
 
+    def rng_at(self, position: int, *keys: int | str) -> np.random.Generator:
+        """`rng` for each step of a loop. It is valid until the next call with these keys."""
+        if (found := self._positions.get((self.stage, *keys))) is None:
+            found = randomness.Positions(self.seed, self.stage, *keys)
+            self._positions = {k: v for k, v in self._positions.items() if k[0] == self.stage}
+            self._positions[self.stage, *keys] = found
+        return found.at(position)
+
     def seeded(self, *keys: int | str) -> AbstractContextManager[None]:
         return randomness.torch_seeded(self.rng(*keys), self.device)
 
     def batch(self, images: ImageSet, *keys: int | str) -> Batch:
         """All of `images` as one batch; `keys` decide its augmentation."""
-        return to_batch(images, decode_batch(images, self.rng("batch", *keys)), self.device)
+        rng = self.rng("batch", *keys)
+        return to_batch(images, decode_batch(images, rng), self.device, rng)
+
+    def as_batch(self, values: Tensor, images: ImageSet) -> Batch:
+        """Features or scores in the place of the pixels, for training what comes after the net."""
+        return Batch(values.to(self.device), torch.tensor(images.labels, device=self.device))
 
     def batches(
         self, images: ImageSet, rows: Sequence[np.ndarray], *keys: int | str
     ) -> Iterator[Batch]:
         """One batch for each array of rows, decoded ahead on threads."""
 
-        def decode(index: int) -> tuple[ImageSet, Tensor]:
-            chosen = images.subset(rows[index])
-            return chosen, decode_batch(chosen, self.rng("batch", *keys, index))
+        def decode(index: int) -> tuple[ImageSet, Tensor, np.random.Generator]:
+            chosen, rng = images.subset(rows[index]), self.rng("batch", *keys, index)
+            return chosen, decode_batch(chosen, rng), rng
 
-        for chosen, decoded in ahead(decode, range(len(rows)), self.workers):
-            yield to_batch(chosen, decoded, self.device)
+        for chosen, decoded, rng in ahead(decode, range(len(rows)), self.workers):
+            yield to_batch(chosen, decoded, self.device, rng)
+
+    def loader(self, data: ImageSet | Batch) -> Loader:
+        """`batches` for data that is read many times. Small images stay on the device, decoded."""
+        if isinstance(data, Batch):
+            return lambda rows, *keys: (data[each] for each in rows)
+        view = data.view
+        held = len(data) * view.size**2 * view.channels
+        if view.crops_originals or view.size > RESIDENT_SIDE or held > RESIDENT_BYTES:
+            return partial(self.batches, data)
+        decoded, random = decode_batch(data).to(self.device), changes_pixels(view)
+
+        def batches(rows: Sequence[np.ndarray], *keys: int | str) -> Iterator[Batch]:
+            """Several at a time, since for small ones each call costs more than its work."""
+            group = max(1, GROUP_VALUES * len(data) // held // len(rows[0]))
+            for start in range(0, len(rows), group):
+                rng = self.rng("batch", *keys, start) if view.augmented and random else None
+                each = np.concatenate(rows[start : start + group])
+                chosen = decoded.index_select(0, to_device(torch.from_numpy(each), self.device))
+                whole = to_batch(data.subset(each), chosen, self.device, rng)
+                yield from whole.split(list(map(len, rows[start : start + group])))
+
+        return batches
+
+    def augmented(self, decoded: Tensor, rng: np.random.Generator) -> Tensor:
+        """A net's input in training, from the bytes of the clean view."""
+        return self.view.normalise(augment(decoded, self.view, rng))
 
     def score(
         self, function: Callable[[Tensor, slice], dict[str, Tensor]], images: ImageSet

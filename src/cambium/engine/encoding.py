@@ -22,7 +22,7 @@ from cambium.errors import CambiumError
 from cambium.nets import kernels
 from cambium.nets.backbone import Backbone, Description
 from cambium.nets.locating import is_users_own
-from cambium.nets.net import Readout
+from cambium.nets.net import MLP, Readout
 from cambium.store import fingerprints
 
 
@@ -88,8 +88,9 @@ class Features:
         """float32 (N, ...) on the CPU, under the clean view."""
         if images.view.augmented or not len(images):
             raise ValueError("Features need at least one image, under a view without augmentation.")
-        ids = images.ids
-        table = self._table(encoder, images.view) if remember else FeatureTable()
+        if not remember or isinstance(encoder, MLP):  # an MLP is faster than looking an image up
+            return self._encode(images, encoder, None)
+        ids, table = images.ids, self._table(encoder, images.view)
         parts = table.find(ids)
         found = np.zeros(len(ids), bool)
         for positions, _ in parts:
@@ -109,13 +110,13 @@ class Features:
             features[torch.from_numpy(np.array(positions))] = rows
         return features
 
-    def _encode(self, images: ImageSet, encoder: Encoder, table: FeatureTable) -> Tensor:
+    def _encode(self, images: ImageSet, encoder: Encoder, table: FeatureTable | None) -> Tensor:
         function = as_function(encoder, self.backbone)
         module = self.backbone.net if isinstance(encoder, Pretrained) else encoder
         batches = over_batches(
             lambda pixels, _: function(pixels).float().cpu(), images, self.hardware, self.workers
         )
-        ids, result = images.ids, torch.empty(0)
+        ids, result = images.ids if table else [], torch.empty(0)
         with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
             try:
                 for rows, features in batches:
@@ -128,11 +129,13 @@ class Features:
                     if rows.start == 0:
                         result = torch.empty(len(images), *features.shape[1:])
                     result[rows] = features
-                    table.add(ids[rows], result[rows])
+                    if table:
+                        table.add(ids[rows], result[rows])
                     self.encoded += len(features)
                     advance(len(features))
             finally:
-                table.flush()  # an interrupted run keeps its work
+                if table:
+                    table.flush()  # an interrupted run keeps its work
         return result
 
     def _table(self, encoder: Encoder, view: View) -> FeatureTable:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -15,8 +16,8 @@ class History:
     def add(self, when: tuple[int, str, int], terms: Mapping[str, Tensor], images: int) -> None:
         sums = self._epochs.setdefault(when, {})
         for name, value in terms.items():
-            total, count = sums.get(name, (0, 0))
-            sums[name] = (total + value * images, count + images)
+            total, count = sums.get(name) or (value.new_zeros((), dtype=torch.float32), 0)
+            sums[name] = (total.add_(value, alpha=images), count + images)
 
     def of_stage(self, stage: int) -> list[dict[str, Any]]:
         return [

@@ -26,7 +26,8 @@ def over_batches(
 ) -> Iterator[tuple[slice, Result]]:
     """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order."""
     on_cpu = hardware.device.type == "cpu"
-    size = max(1, min(512, (CPU_PIXELS if on_cpu else GPU_PIXELS) // images.view.size**2))
+    values = 3 * (CPU_PIXELS if on_cpu else GPU_PIXELS) // images.view.channels
+    size = max(1, min(1024, values // images.view.size**2))
     batches = even_slices(len(images), size)
 
     def decode(rows: slice) -> tuple[slice, Tensor]:

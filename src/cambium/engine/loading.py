@@ -4,67 +4,103 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cambium.data.augmenting import augment
 from cambium.data.images import ImageSet
+from cambium.data.sources import ArraySource
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+NO_IMAGES = ImageSet.unlabelled([])
 
 
 @dataclass(frozen=True)
 class Batch:
     pixels: Tensor
-    """Normalised float32 (B, 3, H, W)."""
+    """Normalised float32 (B, C, H, W); or whatever else a loss starts from, such as features."""
     labels: Tensor
-    images: ImageSet
+    images: ImageSet = NO_IMAGES
     """Where the pixels came from, for memories that store the originals."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """Anything else with one row per image; split along with the batch."""
+    decoded: Tensor | None = None
+    """uint8 (B, H, W, C), for memories that store the clean view; None if augmented."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return self.labels.shape[0]
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Batch":
         extras = {name: value[rows] for name, value in self.extras.items()}
-        return Batch(self.pixels[rows], self.labels[rows], self.images.subset(rows), extras)
+        images = self.images.subset(rows) if len(self.images) else self.images
+        decoded = None if self.decoded is None else self.decoded[rows]
+        return Batch(self.pixels[rows], self.labels[rows], images, extras, decoded)
 
     def __add__(self, other: "Batch") -> "Batch":
+        decoded = [part.decoded for part in (self, other) if part.decoded is not None]
         return Batch(
             torch.cat([self.pixels, other.pixels]),
             torch.cat([self.labels, other.labels]),
-            self.images + other.images,
+            self.images + other.images if len(self.images) and len(other.images) else NO_IMAGES,
             {name: torch.cat([value, other.extras[name]]) for name, value in self.extras.items()},
+            torch.cat(decoded) if len(decoded) == 2 else None,
         )
+
+    def split(self, sizes: list[int]) -> list["Batch"]:
+        """Consecutive parts of a batch without extras."""
+        images = [self.images.subset(slice(*ends)) for ends in pairwise(accumulate([0, *sizes]))]
+        decoded = [None] * len(sizes) if self.decoded is None else self.decoded.split(sizes)
+        parts = zip(
+            self.pixels.split(sizes), self.labels.split(sizes), images, decoded, strict=True
+        )
+        return [Batch(pixels, labels, own, {}, raw) for pixels, labels, own, raw in parts]
 
     def with_extras(self, **extras: Tensor) -> Self:
         return replace(self, extras=self.extras | extras)
 
 
 def decode_batch(images: ImageSet, rng: np.random.Generator | None = None) -> Tensor:
-    """uint8 (B, H, W, 3) under the set's view. An augmented view draws from `rng`."""
+    """uint8 (B, H, W, C): the clean view, or crops drawn from `rng` if the view takes those."""
     view = images.view
-    pixels = np.empty((len(images), view.size, view.size, 3), np.uint8)
-    if view.augmented and rng is None:
+    pixels = np.zeros((len(images), view.size, view.size, view.channels), np.uint8)
+    if view.crops_originals and rng is None:
         raise ValueError("An augmented view needs a random generator.")
+    inside = pixels[:, view.border : view.size - view.border, view.border : view.size - view.border]
+    untouched = not view.crops_originals and view.resize == view.inside
+    ready = {(view.inside, view.inside, channels) for channels in (1, view.channels) if untouched}
     for row, source in enumerate(images.sources):
+        if type(source) is ArraySource and source.pixels.shape in ready:
+            inside[row] = source.pixels
+            continue
         image = source.open(view.least_side)
-        image = view.augment(image, rng) if view.augmented and rng else view.centre(image)
-        pixels[row] = np.asarray(image)
+        image = view.augment(image, rng) if view.crops_originals and rng else view.centre(image)
+        pixels[row] = np.asarray(image.convert("L"))[..., None] if view.grey else np.asarray(image)
     return torch.from_numpy(pixels)
 
 
-def to_batch(images: ImageSet, decoded: Tensor, device: torch.device) -> Batch:
-    """Pixels cross to the device as bytes and are normalised there."""
-    labels = torch.tensor(images.labels)
-    if device.type == "cuda":
-        decoded = decoded.pin_memory().to(device, non_blocking=True)
-        labels = labels.pin_memory().to(device, non_blocking=True)
-    return Batch(images.view.normalise(decoded.to(device)), labels.to(device), images)
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    if values.device == device:
+        return values
+    if device.type == "cuda" and values.is_cpu:
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def to_batch(
+    images: ImageSet, decoded: Tensor, device: torch.device, rng: np.random.Generator | None = None
+) -> Batch:
+    """Pixels cross to the device as bytes, to be augmented (given `rng`) and normalised there."""
+    view, labels = images.view, to_device(torch.from_numpy(images.labels.copy()), device)
+    pixels = decoded = to_device(decoded, device)
+    if rng and view.augmented:
+        pixels = augment(decoded, view, rng, cropped=view.crops_originals)
+    return Batch(view.normalise(pixels), labels, images, {}, None if view.augmented else decoded)
 
 
 def ahead(

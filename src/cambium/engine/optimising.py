@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
-from cambium.engine.state import VariableState
+from cambium.engine.state import NamedTensors
 from cambium.settings import Settings
+
+Schedule = Literal["constant", "step", "cosine", "restarts"]
 
 
 class Training(Settings):
@@ -25,26 +29,35 @@ class Training(Settings):
     """The optimiser."""
     lr: PositiveFloat = 0.01
     """The learning rate at the first epoch."""
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: NonNegativeFloat = 0.0
     """Applies to every trained tensor."""
-    schedule: Literal["constant", "step", "cosine"] = "constant"
-    """How the learning rate changes from epoch to epoch."""
+    clip_norm: PositiveFloat | None = None
+    """Scales a longer gradient down to this length."""
+    schedule: Schedule = "constant"
+    """How the learning rate changes by epoch. `restarts` is cosines of 1, 2, 4, ... epochs."""
     milestones: tuple[NonNegativeInt, ...] = ()
     """The epochs at which `step` multiplies the rate by `lr_decay`."""
     lr_decay: PositiveFloat = 0.1
     """See `milestones`."""
     min_lr: NonNegativeFloat = 0.0
-    """Where `cosine` ends."""
+    """Where a cosine ends."""
 
     def lr_at(self, epoch: int) -> float:
         if self.schedule == "step":
             return self.lr * self.lr_decay ** sum(epoch >= m for m in self.milestones)
-        if self.schedule == "cosine":
-            cosine = math.cos(math.pi * epoch / max(1, self.epochs))
-            return self.min_lr + (self.lr - self.min_lr) * (1 + cosine) / 2
-        return self.lr
+        if self.schedule == "constant":
+            return self.lr
+        start, length = 0, self.epochs
+        if self.schedule == "restarts":
+            # The last cosine takes the epochs that are left, so training never ends on a restart.
+            last = max(1, (self.epochs + 1).bit_length() - 1) - 1
+            period = min((epoch + 1).bit_length() - 1, last)
+            start = 2**period - 1
+            length = self.epochs - start if period == last else 2**period
+        cosine = math.cos(math.pi * (epoch - start) / max(1, length))
+        return self.min_lr + (self.lr - self.min_lr) * (1 + cosine) / 2
 
 
 class StagedTraining(Training):
@@ -67,7 +80,7 @@ class StagedTraining(Training):
         return self if stage else self.replace(**changes)
 
 
-class Optimiser(VariableState):
+class Optimiser(NamedTensors):
     """torch's fused optimisers, with their state kept by parameter name.
 
     So it survives saving, and a parameter that grows keeps the state of its old entries.
@@ -75,49 +88,43 @@ class Optimiser(VariableState):
 
     def __init__(self, training: Training) -> None:
         super().__init__(steps=torch.tensor(0))
-        self.settings = training
-        self.restored()
+        self.settings, self.steps = training, 0
 
     def restored(self) -> None:
-        self._torch: torch.optim.Optimizer | None = None
-        self._built_for: list[tuple[str, int, torch.Size]] = []
+        self.steps = int(self.tensors["steps"])
 
-    @property
-    def steps(self) -> int:
-        return int(self.tensors["steps"])
-
+    @torch.no_grad()
     def step(
         self, parameters: Mapping[str, nn.Parameter], gradients: Mapping[str, Tensor], lr: float
     ) -> None:
         """Parameters without a gradient stay as they are: no momentum, no decay."""
-        identity = [(name, id(p), p.shape) for name, p in parameters.items()]
-        if self._torch is None or identity != self._built_for:
-            self._torch, self._built_for = self._build(parameters), identity
-        self._torch.param_groups[0]["lr"] = lr
-        for name, gradient in gradients.items():
-            parameter = parameters[name]
-            alike = gradient.stride() == parameter.stride()  # fused kernels pair by address
-            parameter.grad = gradient if alike else torch.empty_like(parameter).copy_(gradient)
-        self._torch.step()
-        self._torch.zero_grad()
-        # Packed weights and remembered features notice a change by the version counter.
-        torch.autograd.graph.increment_version([parameters[name] for name in gradients])
-        self.tensors["steps"] += 1
+        settings, moved = self.settings, {name: parameters[name] for name in gradients}
+        tensors: list[Tensor] = list(moved.values())
+        # Fused kernels pair values by their address.
+        alike = [
+            g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
+            for p, g in zip(tensors, gradients.values(), strict=True)
+        ]
+        if settings.clip_norm:
+            share = (settings.clip_norm / nn.utils.get_total_norm(alike)).clamp(max=1)
+            alike = [gradient * share for gradient in alike]
 
-    def _build(self, parameters: Mapping[str, nn.Parameter]) -> torch.optim.Optimizer:
-        settings = self.settings
-        kind, slots, options = {
-            "sgd": (torch.optim.SGD, ["momentum_buffer"], {"momentum": settings.momentum}),
-            "adam": (torch.optim.Adam, ["step", "exp_avg", "exp_avg_sq"], {}),
-            "adamw": (torch.optim.AdamW, ["step", "exp_avg", "exp_avg_sq"], {}),
-        }[settings.optimizer]
-        built: torch.optim.Optimizer = kind(
-            parameters.values(), weight_decay=settings.weight_decay, fused=True, **options
-        )
-        for name, parameter in parameters.items():
-            for slot in slots if options.get("momentum") != 0 else ():
-                fresh = parameter.new_zeros(()) if slot == "step" else torch.zeros_like(parameter)
-                if (old := self.tensors.get(f"{name}/{slot}")) is not None:
-                    fresh[tuple(map(slice, old.shape))] = old
-                built.state[parameter][slot] = self.tensors[f"{name}/{slot}"] = fresh
-        return built
+        def state(slot: str) -> list[Any]:
+            shapes = {name: p.new_empty(()) if slot == "step" else p for name, p in moved.items()}
+            return [self.like(f"{name}/{slot}", like) for name, like in shapes.items()]
+
+        # The functions, unlike the classes, do not import torch's compiler, which takes a second.
+        shared: dict[str, Any] = {"lr": lr, "weight_decay": settings.weight_decay}
+        shared |= {"fused": True, "maximize": False}
+        if settings.optimizer == "sgd":
+            momenta = state("momentum_buffer") if settings.momentum else [None] * len(alike)
+            shared |= {"momentum": settings.momentum, "dampening": 0, "nesterov": False}
+            sgd(tensors, alike, momenta, **shared)
+        else:
+            shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
+            shared |= {"decoupled_weight_decay": settings.optimizer == "adamw"}
+            adam(tensors, alike, state("exp_avg"), state("exp_avg_sq"), [], state("step"), **shared)
+        # Packed weights and remembered features notice a change by the version counter.
+        torch.autograd.graph.increment_version(tensors)
+        self.steps += 1
+        self.tensors["steps"].fill_(self.steps)

@@ -8,7 +8,7 @@ import torch
 from cambium import progress
 from cambium.data import decoding
 from cambium.data.images import ImageSet
-from cambium.data.sources import Source
+from cambium.data.sources import ArraySource, Source
 from cambium.engine.cache import FeatureTable
 from cambium.engine.loading import ahead
 from cambium.errors import CambiumError, UnreadableImagesError
@@ -27,7 +27,8 @@ class Screen:
 
     def __call__(self, *sets: ImageSet, skip: bool = False) -> tuple[list[ImageSet], list[str]]:
         """The readable part of each set, and a line on each image left out."""
-        faults = self._faults([source for images in sets for source in images.sources])
+        sources = (source for images in sets for source in images.sources)
+        faults = self._faults([source for source in sources if type(source) is not ArraySource])
         lines = list(faults.values())
         if not faults:
             return list(sets), lines

@@ -2,7 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+
+def padded_like(like: Tensor, old: Tensor | None) -> Tensor:
+    """Zeros of a tensor's shape and place, with the values from before it grew in their corner."""
+    padded = torch.zeros_like(like)
+    if old is not None:
+        padded[tuple(map(slice, old.shape))] = old
+    return padded
 
 
 class VariableState(nn.Module):
@@ -26,3 +35,18 @@ class VariableState(nn.Module):
         own = (key for key in state_dict if key.startswith(prefix))
         self.tensors = {key.removeprefix(prefix): state_dict[key].cpu().clone() for key in own}
         self.restored()
+
+
+class NamedTensors(VariableState):
+    """A value for each entry of some parameters, which follows them as they grow or move."""
+
+    def like(self, name: str, parameter: Tensor) -> Tensor:
+        """The tensor of that name, to be changed in place. New entries are zero."""
+        old = self.tensors.get(name)
+        if old is None or _layout(old) != _layout(parameter):
+            self.tensors[name] = padded_like(parameter, old)
+        return self.tensors[name]
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.device

@@ -3,10 +3,13 @@
 import hashlib
 import logging
 import os
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from cambium.data.domains import read_domains
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
 from cambium.data.reading import read
@@ -28,11 +31,21 @@ class BenchmarkData:
 
 
 def list_images(options: RunOptions) -> Splits:
-    train, test = read(options.data, options.data_dir)
+    reader = _domains if options.reads_domains else partial(read, data_dir=options.data_dir)
+    train, test = reader(options.data)
     if options.test_data is not None:
-        given = read(options.test_data, options.data_dir)
+        given = reader(options.test_data)
         test = given.train if given.test is None else given.test
     return Splits(train, test)
+
+
+def _domains(data: Any) -> Splits:
+    if not (isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()):
+        raise CambiumError(
+            "The domain scenario takes a folder with one folder for each domain. "
+            "For other data, give --domains permuted, rotated or split."
+        )
+    return read_domains(Path(data).expanduser())
 
 
 def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkData:
@@ -73,12 +86,12 @@ def _fingerprint(*sets: ImageSet) -> str:
 
 def _duplicates(train: ImageSet, test: ImageSet) -> dict[str, int]:
     """Reported but kept: published figures include them."""
-    labels: dict[bytes, set[int]] = defaultdict(set)
-    for images in (train, test):
-        for image_id, label in zip(images.ids, images.labels.tolist(), strict=True):
-            labels[image_id].add(label)
+    both = train + test
+    labels = Counter(
+        image_id for image_id, _ in set(zip(both.ids, both.labels.tolist(), strict=True))
+    )
     in_both = len(set(train.ids) & set(test.ids))
-    conflicting = sum(len(found) > 1 for found in labels.values())
+    conflicting = sum(count > 1 for count in labels.values())
     if in_both or conflicting:
         log.warning(
             "Identical images, all kept: %d in both training and test data, %d under several "

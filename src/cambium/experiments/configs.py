@@ -14,6 +14,7 @@ from cambium.experiments import pilot
 from cambium.experiments.options import RunOptions
 
 MAX_BYTES = 2**20
+MOST_EXTENDED = 8
 # Two ways to say one thing: an override of either kind displaces the config's other kind.
 ALTERNATIVES = (
     ({"stage_sizes"}, {"init_cls", "increment"}),
@@ -26,10 +27,7 @@ def one_per_seed(
 ) -> list[RunOptions]:
     """`overrides` take precedence over the config. `seed` may be a list in either."""
     values = _read(Path(config), overrides) if config else {}
-    inherited, settings = values.get("settings"), overrides.get("settings", {})
-    values = _overridden(values, overrides)
-    if isinstance(inherited, dict):
-        values["settings"] = _overridden(inherited, settings)
+    values = _merged(values, overrides)
     if isinstance(values.get("backbone"), os.PathLike):
         values["backbone"] = os.fspath(values["backbone"])
     seed = values.get("seed", defaults.SEED)
@@ -40,6 +38,14 @@ def one_per_seed(
     return runs
 
 
+def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    merged = _overridden(values, overrides)
+    for table in ("settings", "view"):
+        if isinstance(values.get(table), dict) and isinstance(overrides.get(table), Mapping):
+            merged[table] = _overridden(values[table], overrides[table])
+    return merged
+
+
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     given = {key for key, value in overrides.items() if value}
     pairs = (pair for one, other in ALTERNATIVES for pair in ((one, other), (other, one)))
@@ -47,14 +53,19 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return {key: value for key, value in values.items() if key not in displaced} | dict(overrides)
 
 
-def _read(path: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     if not path.is_file():
         raise CambiumError(f"There is no config file {path}.")
     if path.stat().st_size > MAX_BYTES:
         raise CambiumError(f"{path} is larger than the limit for a config, 1 MiB.")
     try:
         if path.suffix.lower() != ".json":
-            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            if (base := values.pop("extends", None)) is None:
+                return values
+            if depth == MOST_EXTENDED:
+                raise CambiumError("`extends` leads round in a circle, or through too many files.")
+            return _merged(_read(path.parent / str(base), overrides, depth + 1), values)
         values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
         if not isinstance(values, dict):
             raise CambiumError("A PILOT config is one JSON object.")

@@ -27,8 +27,14 @@ class RunOptions(ModelOptions):
     """Decides that split. It is not `seed`, so that all class orders share one test set."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
-    scenario: Literal["class"] = "class"
-    """Class-incremental: the prediction is among all classes seen so far."""
+    scenario: Literal["class", "task", "domain"] = "class"
+    """Predict among all classes seen, within the image's stage, or the same in new domains."""
+    domains: Literal["folders", "permuted", "rotated", "split"] | None = None
+    """What makes a domain: by default a folder. `split` labels each stage's classes by position."""
+    stages: int | None = Field(None, ge=1, le=1000)
+    """The number of permutations or rotations; by default 20."""
+    domain_order: tuple[str | int, ...] | None = Field(None, min_length=1)
+    """The domains' folders to learn, in order, by name or by index."""
     init_cls: NonNegativeInt | None = None
     """Classes in the first stage; `increment` if 0 or not given."""
     increment: PositiveInt | None = None
@@ -39,6 +45,10 @@ class RunOptions(ModelOptions):
     """Order the classes as PILOT does for the seed; otherwise keep the dataset's order."""
     class_order: tuple[str | int, ...] | None = Field(None, min_length=1)
     """The classes to learn, in order, by name or by index."""
+    test_every: PositiveInt | None = None
+    """Also record each class's test accuracy after every so many updates."""
+    reference: Path | None = None
+    """The folder of a joint run, for intransigence. It is run there unless it has been."""
     plugins: tuple[Path, ...] = ()
     """Python files to import first, which register methods, datasets or timm models."""
     out: Path | None = None
@@ -52,6 +62,25 @@ class RunOptions(ModelOptions):
             raise ValueError("give either stage_sizes, or init_cls and increment")
         return self
 
+    @model_validator(mode="after")
+    def _options_fit_the_scenario(self) -> Self:
+        domains = (self.domains or "folders") if self.scenario == "domain" else None
+        sizes = {"init_cls", "increment", "stage_sizes"}
+        applying = {
+            None: {"class_order", *sizes},
+            "split": {"domains", "class_order", *sizes},
+            "folders": {"domains", "domain_order"},
+        }.get(domains, {"domains", "class_order", "stages"})
+        for name in sorted({"domains", "stages", "domain_order", "class_order", *sizes} - applying):
+            if getattr(self, name):
+                kind = f"{domains} domains" if domains else f"the {self.scenario} scenario"
+                raise ValueError(f"{name} does not apply to {kind}")
+        return self
+
+    @property
+    def reads_domains(self) -> bool:
+        return self.scenario == "domain" and self.domains in (None, "folders")
+
     def for_model(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ModelOptions.model_fields}
 
@@ -60,7 +89,7 @@ class RunOptions(ModelOptions):
         for path in self.plugins:
             plugins.import_file(path)
         method = registry.resolve(self.method)
-        method.Settings.parse(self.settings, method.name)
+        self.settings_for(method)
         return method
 
     def resolved(self) -> dict[str, Any]:
@@ -71,7 +100,7 @@ class RunOptions(ModelOptions):
         hardware = Hardware.choose(self.device, self.precision)
         return self.model_dump(mode="json", fallback=repr) | {
             "method": method.name,
-            "settings": method.Settings.parse(self.settings, method.name).model_dump(mode="json"),
+            "settings": self.settings_for(method).model_dump(mode="json"),
             "preprocess": view.model_dump(mode="json") if view else "backbone",
             "device": str(hardware.device),
             "precision": hardware.precision,

@@ -15,9 +15,21 @@ from cambium.metrics import Evaluation, Percent
 FORMAT = 1
 
 
+class Probe(BaseModel):
+    """A test in the middle of a stage."""
+
+    phase: str
+    epoch: int
+    update: int
+    """Counted from the start of the stage."""
+    top1: Percent
+    per_class: list[Percent]
+
+
 class StageResult(BaseModel):
     classes: list[str]
     """The new ones."""
+    domain: str | None = None
     seen: int
     train_images: int
     test_images: int
@@ -29,6 +41,11 @@ class StageResult(BaseModel):
     inter_task_confusion: Percent
     task_accuracy: Percent
     by_stage: list[Percent]
+    per_class: list[Percent] = []
+    """In the order in which the classes arrive."""
+    during: list[Probe] = []
+    forward_transfer: Percent = None
+    intransigence: Percent = None
     other_heads: dict[str, Percent]
     """Top-1 of the method's further scores."""
     history: list[dict[str, Any]]
@@ -56,6 +73,8 @@ class Result(BaseModel):
     forgetting: Percent
     forgetting_pilot: Percent
     backward_transfer: Percent
+    forward_transfer: Percent = None
+    intransigence: Percent = None
     inter_task_confusion: Percent
     per_class_mean: Percent
     other_heads: dict[str, Summary]
@@ -80,6 +99,7 @@ class Result(BaseModel):
             forgetting=metrics.forgetting(matrix),
             forgetting_pilot=metrics.forgetting(matrix, including_last=True),
             backward_transfer=metrics.backward_transfer(matrix),
+            forward_transfer=metrics.mean(stage.forward_transfer for stage in stages),
             inter_task_confusion=last.inter_task_confusion,
             per_class_mean=last.per_class_mean,
             other_heads={
@@ -102,6 +122,21 @@ class Result(BaseModel):
             return cls.model_validate(content | {"folder": path.parent})
         except (ValueError, KeyError, TypeError) as error:
             raise CambiumError(f"{path} is not a Cambium result.") from error
+
+    def against(self, reference: "Result") -> Self:
+        """With the intransigence of each stage in which the reference has trained."""
+        stages = [
+            own.model_copy(
+                update={
+                    "intransigence": metrics.difference(joint.new, own.new)
+                    if joint.history
+                    else None
+                }
+            )
+            for own, joint in zip(self.stages, reference.stages, strict=True)
+        ]
+        overall = metrics.mean(stage.intransigence for stage in stages)
+        return self.model_copy(update={"stages": stages, "intransigence": overall})
 
     def to_json(self, indent: int | None = 1) -> str:
         return json.dumps(self.model_dump(), indent=indent, allow_nan=False)

@@ -33,6 +33,16 @@ def is_finished(path: Path) -> bool:
     return (path / RESULTS).exists() and not (path / CHECKPOINT).exists()
 
 
+def read_results(path: Path) -> list[Result]:
+    """Of a run's folder, its `results.json`, or a folder of seeds."""
+    files = (
+        [path] if path.is_file() else [*path.glob(RESULTS), *sorted(path.glob(f"seed-*/{RESULTS}"))]
+    )
+    if not files:
+        raise CambiumError(f"There is no finished run in {path}.")
+    return [Result.read(file) for file in files]
+
+
 class Progress(BaseModel):
     identity: str
     stages: list[StageResult] = []

@@ -37,10 +37,12 @@ class Method(nn.Module, ABC):
 
     name: ClassVar[str]
     """Set by `register`."""
-    needs: ClassVar[frozenset[Need]] = frozenset()
+    needs: frozenset[Need] = frozenset()
     offers: ClassVar[frozenset[Offer]] = frozenset()
     preprocess: ClassVar[str] = "backbone"
     """The view that it gets unless the user asks for another."""
+    from_scratch: ClassVar[Mapping[str, Any]] = {}
+    """Defaults that differ for a backbone without pre-training."""
     reads_pixels: ClassVar[bool] = False
     """Whether `forward` is given `inputs["pixels"]` beside its encoders' features."""
     forgets: ClassVar[bool] = False
@@ -85,6 +87,18 @@ class Method(nn.Module, ABC):
     def forward(self, inputs: Inputs) -> Scores:
         """(B, classes) by name. The first scores are the prediction; others are reported too."""
 
+    @property
+    def output_count(self) -> int:
+        """The number of classes that `outputs` scores, planned ones included; 0 if it has none."""
+        return 0
+
+    def outputs(self, images: ImageSet) -> Tensor:
+        """The head in training as it is now, on the CPU. It changes nothing.
+
+        Only a benchmark asks, before or in the middle of a stage, and only if there are any.
+        """
+        raise NotImplementedError
+
     def pooled_scores(self, images: ImageSet) -> Scores:
         """Scores for which test images, sorted by class, share evidence, as some papers' do.
 
@@ -108,8 +122,9 @@ class StreamMethod(Method):
     def learn(self, stage: Stage) -> None:
         engine, images, epochs = self.engine, stage.images, self.settings.epochs
         with progress.bar("Stream", epochs * len(images), engine.progress) as advance:
+            load = engine.loader(images)
             for epoch in range(epochs):
                 rows = engine.shuffled(len(images), self.settings.batch_size, "stream", epoch)
-                for batch in engine.batches(images, rows, "stream", epoch):
+                for batch in load(rows, "stream", epoch):
                     self.observe(batch)
                     advance(len(batch))

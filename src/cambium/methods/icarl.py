@@ -1,63 +1,60 @@
 """iCaRL: exemplars and distillation from the previous stage's net.
 
 Rebuffi, Kolesnikov, Sperl and Lampert, "iCaRL: Incremental Classifier and Representation
-Learning", arXiv 1611.07725. As in PILOT, softmax losses replace the paper's sigmoids.
+Learning", arXiv 1611.07725.
 """
 
-from collections.abc import Mapping
+from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.stage import Layout, Stage
-from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
+from cambium.data.stage import Stage
 from cambium.engine.loading import Batch
-from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
-from cambium.methods.rehearsal import RehearsalMethod
-from cambium.parts.heads import LinearHead
+from cambium.methods.rehearsal import ExemplarNet
 from cambium.parts.losses import distillation
-from cambium.parts.snapshots import frozen_copy
 
 
 @register("icarl")
-class ICaRL(RehearsalMethod):
+class ICaRL(ExemplarNet):
     """Trains the whole net with exemplars, distilling from its former self."""
 
-    class Settings(RehearsalMethod.Settings):
-        epochs: NonNegativeInt = 20
-        batch_size: PositiveInt = 128
+    class Settings(ExemplarNet.Settings):
+        variant: Literal["pilot", "paper"] = "pilot"
+        """`pilot`: softmax losses, and the head predicts. `paper`: sigmoids, and nearest means."""
         temperature: PositiveFloat = 2.0
-        """Softens both sides of the distillation."""
+        """Softens both sides of PILOT's distillation."""
 
     settings: Settings
-    head: LinearHead
-
-    def __init__(self, settings: Settings, engine: Engine) -> None:
-        super().__init__(settings, engine)
-        self.net = engine.backbone.trainable_copy()
-        self.head = LinearHead(engine.backbone.width)
-
-    def grow(self, layout: Layout) -> None:
-        self.head.grow(layout.total)
 
     def learn(self, stage: Stage) -> None:
-        old = slice(stage.known)
-        teacher = frozen_copy(nn.Sequential(self.net, self.head)) if stage.known else None
+        old, teacher = slice(stage.known), self.teacher() if stage.known else None
+        absent = ~torch.isin(torch.arange(stage.total), torch.tensor(stage.present))
+        absent = absent.to(self.engine.device)
 
-        def loss(batch: Batch) -> dict[str, Tensor]:
-            logits = self.head(self.net(batch.pixels))
+        def softmaxes(batch: Batch) -> dict[str, Tensor]:
+            logits = self.logits(batch.pixels)
             terms = {"ce": F.cross_entropy(logits, batch.labels)}
             if teacher:
                 taught = teacher(batch.pixels)[:, old]
                 terms["kd"] = distillation(logits[:, old], taught, self.settings.temperature)
             return terms
 
-        trainer = Trainer(self.engine, self, self.settings.at(stage.index))
-        trainer.fit(loss, self.memory.with_stage(stage).augmented())
+        def sigmoids(batch: Batch) -> dict[str, Tensor]:
+            """Algorithm 3, as a mean over classes. A class that recurs is learnt as if new."""
+            targets = F.one_hot(batch.labels, stage.total).float()
+            if teacher:
+                targets = torch.where(absent, teacher(batch.pixels).sigmoid(), targets)
+            return {"bce": F.binary_cross_entropy_with_logits(self.logits(batch.pixels), targets)}
+
+        loss = sigmoids if self.settings.variant == "paper" else softmaxes
+        self.trainer(stage).fit(loss, self.memory.with_stage(stage).augmented())
         self.memory.update(stage, self.encode)
 
-    def encoders(self) -> Mapping[str, Encoder]:
-        return {"features": self.net}
+    def forward(self, inputs: Inputs) -> Scores:
+        scores = super().forward(inputs)
+        return dict(reversed(scores.items())) if self.settings.variant == "paper" else scores

@@ -1,15 +1,16 @@
 """What the exemplar methods share: a memory, its budget, and the nearest mean beside the head."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
-from torch import nn
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
 from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.network import NetMethod
 from cambium.parts.exemplars import Budget, Exemplars
 
 
@@ -22,7 +23,8 @@ class RehearsalMethod(Method):
         first_weight_decay: NonNegativeFloat | None = 5e-4
 
     needs = frozenset[Need]({"boundaries", "stored-images"})
-    head: nn.Module
+    from_scratch: ClassVar[Mapping[str, Any]] = NetMethod.from_scratch
+    head: Any
 
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
@@ -30,9 +32,19 @@ class RehearsalMethod(Method):
 
     def check(self, stage: Stage) -> None:
         super().check(stage)
-        self.memory.budget.quota(stage.plan.classes if stage.plan else stage.total)
-        self.memory.budget.quota(stage.total)
+        self.memory.check(stage)
 
     def forward(self, inputs: Inputs) -> Scores:
         features = torch.cat(list(inputs.values()), 1)
         return {"head": self.head(features), "nearest-mean": self.memory(features)}
+
+
+class ExemplarNet(RehearsalMethod, NetMethod):
+    """One net, trained on each stage's images together with the exemplars."""
+
+    class Settings(RehearsalMethod.Settings, NetMethod.Settings):
+        epochs: NonNegativeInt = 20
+        batch_size: PositiveInt = 128
+        softmax: Literal["seen"] = "seen"
+
+    settings: Settings

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 import cambium
@@ -65,8 +66,8 @@ class Model(Learner):
     ) -> None:
         chosen = ModelOptions.parse({"backbone": os.fspath(backbone), **options}, "A model")
         kind = registry.resolve(method)
-        kind.Settings.parse(chosen.settings, kind.name)  # before any download
-        self._start(kind, chosen.settings, chosen.open(kind.preprocess), chosen.precision)
+        settings = chosen.settings_for(kind).model_dump()  # before any download
+        self._start(kind, settings, chosen.open(kind.preprocess), chosen.precision)
         self.plan = Plan(*plan) if plan else None
 
     @classmethod
@@ -201,22 +202,25 @@ class Model(Learner):
         *,
         top_k: int = 1,
         unknown: float | None = None,
+        among: Iterable[str] | None = None,
         skip_unreadable: bool = False,
     ) -> list[Prediction]:
         """One prediction per image: for paths, folders, PIL images, arrays, or lists of them.
 
         With `unknown`, the label is None for an image unlike all classes, and for that share of
-        the new photos of known classes.
+        the new photos of known classes. `among` names the only classes that the images can have.
         """
         if top_k < 1:
             raise CambiumError(f"top_k is at least 1, not {top_k}.")
         least = -np.inf if unknown is None else self.calibration.threshold(unknown)
+        allowed = self._allowed(among)
         found = read_unlabelled(images)
         if skip_unreadable or len(found) >= CACHED_FROM:  # a long job fails before it starts
             (found,), _ = self.engine.screen(found, skip=skip_unreadable)
         predictions = []
         for block, scores in self.scores_in_blocks(found):
-            order = scores.topk(min(top_k, len(self.classes))).indices
+            scores = scores.masked_fill(~allowed, -torch.inf)
+            order = scores.topk(min(top_k, int(allowed.sum()))).indices
             shares = self.calibration.probabilities(scores).gather(1, order).tolist()
             columns = (block.sources, order.tolist(), shares, (scores.amax(1) >= least).tolist())
             for source, labels, of_each, known in zip(*columns, strict=True):
@@ -285,6 +289,14 @@ class Model(Learner):
             origins=sorted(self.ledger.origins),
             unlisted=sorted(self.ledger.unlisted),
         )
+
+    def _allowed(self, among: Iterable[str] | None) -> Tensor:
+        allowed = torch.full((len(self.classes),), among is None)
+        if among is not None:
+            allowed[list(map(self._label, [among] if isinstance(among, str) else among))] = True
+            if not allowed.any():
+                raise CambiumError("Name at least one class to predict among.")
+        return allowed
 
     def _label(self, name: str) -> int:
         keys = list(map(names.key, self.classes))

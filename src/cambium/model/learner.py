@@ -61,7 +61,7 @@ class Learner:
         self.method.check(stage)
         self.engine.history.clear()
         try:
-            self._grow(Layout(stage.index, stage.known, stage.total, stage.plan))
+            self.grow(Layout(stage.index, stage.known, stage.total, stage.plan))
             with self.engine.seeded("learn"):
                 self.method.learn(stage)
         except torch.OutOfMemoryError:
@@ -100,7 +100,7 @@ class Learner:
     def make_room(self, wanted: list[str]) -> Tensor:
         """Gives each of these names a class, without photos if it is new. Returns their labels."""
         classes = self._extended(wanted)
-        self._grow(Layout(0, len(self.classes), len(classes)))
+        self.grow(Layout(0, len(self.classes), len(classes)))
         self.classes, self.totals = classes, [len(classes)]
         labels = {names.key(name): label for label, name in enumerate(classes)}
         return torch.tensor([labels[names.key(name)] for name in wanted], dtype=torch.int64)
@@ -130,7 +130,7 @@ class Learner:
     def replay(self, classes: list[str], totals: list[int], state: Mapping[str, Tensor]) -> None:
         """Gives a method that has learnt nothing its saved structure and state."""
         for layout in layouts(totals, self.plan):
-            self._grow(layout)
+            self.grow(layout)
         try:
             self.method.load_state_dict(state)
         except RuntimeError as error:
@@ -163,7 +163,7 @@ class Learner:
         with self.engine.seeded("start"):
             return kind(settings, self.engine).to(self.engine.device).eval()
 
-    def _grow(self, layout: Layout) -> None:
+    def grow(self, layout: Layout) -> None:
         self.engine.stage = layout.index
         with self.engine.seeded("grow"):
             self.method.grow(layout)

@@ -10,6 +10,8 @@ from cambium.data.view import MAX_SIZE, NAMED_VIEWS, View
 from cambium.engine.core import Engine
 from cambium.engine.hardware import Hardware, Precision
 from cambium.errors import CambiumError
+from cambium.methods.base import Method
+from cambium.nets import scratch
 from cambium.nets.backbone import Backbone
 from cambium.settings import Settings
 
@@ -36,11 +38,11 @@ class Runtime(Settings):
 
 class ModelOptions(Runtime):
     backbone: str = defaults.BACKBONE
-    """A timm name, `hf-hub:owner/repository`, or a timm model's folder or file."""
+    """A timm name, `hf-hub:owner/repository`, a timm model's folder or file, or `scratch:NET`."""
     weights: Path | None = None
     """A local checkpoint for the backbone's architecture."""
     preprocess: str | View | None = None
-    """`backbone`, `pilot` or a `View`; by default the method's choice, usually `backbone`."""
+    """`backbone`, a view's name or a `View`; by default the method's choice, usually `backbone`."""
     image_size: int | None = Field(None, ge=1, le=MAX_SIZE)
     """The side of the net's input, if not the view's own."""
     whole_frame: bool = False
@@ -51,6 +53,11 @@ class ModelOptions(Runtime):
     """The method's hyperparameters."""
     seed: int = Field(defaults.SEED, ge=0, lt=2**32)
     """Decides all randomness."""
+
+    def settings_for(self, method: type[Method]) -> Settings:
+        """The method's hyperparameters, checked, with its defaults for this backbone."""
+        usual = method.from_scratch if scratch.is_scratch(self.backbone) else {}
+        return method.Settings.parse({**usual, **self.settings}, method.name)
 
     def named_view(self, method_default: str) -> View | None:
         """None stands for the backbone's own."""
@@ -67,13 +74,21 @@ class ModelOptions(Runtime):
         if "size" in self.view or "augmented" in self.view:
             raise CambiumError("`size` and `augmented` cannot be set in the view; see image_size.")
         view = view.at_size(self.image_size or view.size)
-        whole = {"resize": view.size, "squash": True} if self.whole_frame else {}
+        whole = {"resize": view.inside, "squash": True} if self.whole_frame else {}
         return View.parse(view.model_dump() | whole | self.view, "The view")
 
     def open(self, method_default: str) -> Engine:
         view = self.named_view(method_default)
         Hardware.choose(self.device, self.precision)  # a wrong device is refused before a download
+        if scratch.is_scratch(self.backbone):
+            if self.weights:
+                raise CambiumError(f"{self.backbone} starts at random, and takes no weights.")
+            usual = scratch.usual_view(self.backbone)
+            view = self.adjusted(view or usual)
+            return self.engine(Backbone.untrained(self.backbone, view, self.seed), view, self.seed)
         size = self.image_size or (view.size if view else None)
         backbone = Backbone.open(self.backbone, self.weights, size)
         view = self.adjusted(view or backbone.description.architecture.view)
+        if view.grey:
+            raise CambiumError(f"{backbone.name} takes colour; a grey view needs a `scratch:` net.")
         return self.engine(backbone, view, self.seed)

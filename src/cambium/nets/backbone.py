@@ -17,9 +17,11 @@ import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
+from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError
+from cambium.nets import scratch
 from cambium.nets.locating import Architecture, is_local, is_users_own, locate
-from cambium.nets.net import Net
+from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
 
@@ -100,6 +102,14 @@ class Backbone:
         return built
 
     @classmethod
+    def untrained(cls, name: str, view: View, seed: int) -> Self:
+        """A `scratch:` net for this view. Its random weights stand where pre-trained ones would."""
+        architecture = Architecture(name=name.lower(), view=view)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return cls.from_weights(architecture, scratch.create(architecture).state_dict())
+
+    @classmethod
     def from_weights(
         cls,
         architecture: Architecture,
@@ -107,15 +117,13 @@ class Backbone:
         size: int | None = None,
         hub_name: str | None = None,
     ) -> Self:
-        from cambium.nets.building import build
-
         size = size or architecture.view.size
         try:
-            net = build(architecture, weights, size)
+            net = _build(architecture, weights, size)
             with torch.no_grad():
-                width = net.model(torch.zeros(1, 3, size, size)).shape[1]
+                width = net.model(torch.zeros(1, architecture.view.channels, size, size)).shape[1]
         except (RuntimeError, AssertionError, ValueError) as error:
-            message = f"{architecture.name} cannot take RGB images of {size} pixels: {error}"
+            message = f"{architecture.name} cannot take images of {size} pixels: {error}"
             raise CambiumError(message) from error
         description = Description(
             architecture=architecture,
@@ -136,6 +144,10 @@ class Backbone:
         return self.description.architecture.name
 
     @property
+    def pretrained(self) -> bool:
+        return not scratch.is_scratch(self.name)
+
+    @property
     def width(self) -> int:
         return self.description.width
 
@@ -150,16 +162,30 @@ class Backbone:
         """The shared frozen net. Call it; never change it."""
         with self._lock:
             if self._net is None:
-                from cambium.nets.building import build
-
                 known = self.description
-                self._net = build(known.architecture, self.weights(), known.size)
+                self._net = _build(known.architecture, self.weights(), known.size)
             if self._placed != self.device:
                 self._net, self._placed = self._net.to(self.device), self.device
             return self._net
 
     def trainable_copy(self) -> Net:
         return copy.deepcopy(self.net).requires_grad_(True)
+
+
+def _build(architecture: Architecture, weights: Weights, size: int) -> Net:
+    """An MLP is built without importing timm, which takes longer than it takes to train."""
+    if not scratch.is_scratch(architecture.name):
+        from cambium.nets.building import build
+
+        return build(architecture, weights, size)
+    with torch.random.fork_rng(devices=[]):
+        model = scratch.create(architecture)
+    model.load_state_dict(weights)
+    if type(model) is torch.nn.Sequential:
+        return MLP(model).requires_grad_(False).eval()
+    from cambium.nets.building import wrapped
+
+    return wrapped(model)
 
 
 def _owned(weights: Weights) -> Weights:

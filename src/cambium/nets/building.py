@@ -48,6 +48,10 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
         if not hasattr(model, "set_input_size"):
             raise CambiumError(f"{architecture.name} takes only {architecture.view.size} pixels.")
         model.set_input_size(img_size=(size, size))
+    return wrapped(model)
+
+
+def wrapped(model: Any) -> Net:
     net = ViT(model) if _is_plain_vit(model) else Net(_channels_last(model))
     return net.requires_grad_(False).eval()
 

@@ -1,6 +1,6 @@
 """Any timm model as a function from pixels to features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from cambium.errors import UnsuitableError
 from cambium.nets import kernels
+
+FEW_IMAGES = 64
 
 Readout = Literal["pooled", "class", "patches", "prompts", "class+prompts", "tokens"]
 """What is read from the last layer, and from each tap:
@@ -36,6 +38,8 @@ class Net(nn.Module):
         with kernels.autocast(pixels.device):
             if readout == "pooled" and not taps:
                 return self.model(pixels).float()
+            if not hasattr(self.model, "forward_intermediates"):
+                raise UnsuitableError("This net has no taps, and no readout but the pooled one.")
             last, maps = self.model.forward_intermediates(pixels)
             depth = len(maps)
             if readout == "tokens":
@@ -44,6 +48,37 @@ class Net(nn.Module):
             if readout == "patches":
                 return torch.cat([*features, maps[-1].float().mean((2, 3))], 1)
             return torch.cat([*features, self.model.forward_head(last).float()], 1)
+
+    @property
+    def has_map(self) -> bool:
+        return hasattr(self.model, "forward_features") and hasattr(self.model, "forward_head")
+
+    def with_map(self, pixels: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+        """The features, the last spatial map, and what lays that map out as (B, positions, D).
+
+        The features can be differentiated by the map twice, even if the net is frozen.
+        """
+        with kernels.autocast(pixels.device):
+            found = self.model.forward_features(pixels)
+            found = found if found.requires_grad else found.requires_grad_()
+            features = self.model.forward_head(found).float()
+        if found.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NCHW":
+            return features, found, lambda maps: maps.flatten(2).transpose(1, 2)
+        return features, found, lambda maps: maps.flatten(1, -2)
+
+    def drop_last_relu(self) -> None:
+        """Lets the features of an MLP or of timm's ResNets take either sign."""
+        relus = [name for name, part in self.model.named_modules() if type(part) is nn.ReLU]
+        # torchvision's blocks call one ReLU several times.
+        if relus and not type(self.model).__module__.startswith("torchvision"):
+            self.model.set_submodule(relus[-1], nn.Identity())
+
+
+class MLP(Net):
+    def forward(self, pixels: Tensor, **options: Any) -> Tensor:
+        # For a few images, converting the weights takes longer than 16-bit products save.
+        few = pixels.shape[0] < FEW_IMAGES and torch.is_grad_enabled() and pixels.is_cpu
+        return self.model(pixels) if few and not options else super().forward(pixels, **options)
 
 
 def in_depth_order(taps: Sequence[int], depth: int) -> list[int]:

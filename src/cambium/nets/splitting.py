@@ -23,8 +23,10 @@ def split_last_block(backbone: Backbone) -> tuple[nn.Module, nn.Module]:
         return _Tokens(net), ViT(tail)
     if not hasattr(model, "layer4"):
         raise UnsuitableError(f"Only a ViT or a ResNet can be split, not {backbone.name}.")
-    tail = _AtPrecision(model.layer4, model.global_pool)
-    model.layer4 = model.global_pool = nn.Identity()
+    name = "layer3" if isinstance(model.layer4, nn.Identity) else "layer4"
+    tail = _AtPrecision(model.get_submodule(name), model.global_pool)
+    model.global_pool = nn.Identity()
+    model.set_submodule(name, nn.Identity())
     return net, tail
 
 

@@ -1,6 +1,6 @@
 """The one ViT forward, over timm's layers. With nothing inserted it equals timm's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,19 @@ class ViT(Net):
                     features.append(self._read(tokens, readout, prompts, insertions))
             features.append(self._read(tokens, readout, prompts, insertions))
         return torch.cat(features, -1).float()
+
+    def with_map(self, pixels: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+        """The map is what the last block attends to: its own patch tokens have no gradient."""
+        last, front, found = len(self.model.blocks) - 1, self.model.num_prefix_tokens, []
+
+        def keep(normalised: Tensor) -> Tensor:
+            found.append(normalised if normalised.requires_grad else normalised.requires_grad_())
+            return normalised
+
+        tokens = self(pixels, blocks=range(last), readout="tokens")
+        inserted = Insertions(blocks={last: BlockInsertions(after={"norm1": keep})})
+        features = self(tokens, inserted, blocks=range(last, last + 1), plain=True)
+        return features, found[0], lambda maps: maps[:, front:]
 
     def _embed(self, pixels: Tensor, insertions: Insertions) -> Tensor:
         patches = self.model.patch_embed(pixels)

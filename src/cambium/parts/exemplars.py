@@ -1,7 +1,7 @@
-"""Exemplars chosen by herding, and classification by their means (Rebuffi et al., 2017)."""
+"""Choosing exemplars, and classification by their means (Rebuffi et al., 2017)."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -16,12 +16,17 @@ from cambium.parts.heads import cosine
 from cambium.parts.memory import ImageMemory
 from cambium.settings import Settings
 
+Selector = Literal["herding", "nearest", "random"]
+Encode = Callable[[ImageSet], Tensor]
+
 
 class Budget(Settings):
     memory_size: PositiveInt | None = 2000
     """Exemplars in all, shared equally among the classes seen."""
     memory_per_class: PositiveInt | None = None
     """A fixed number of exemplars for each class, instead of `memory_size`."""
+    selector: Selector = "herding"
+    """`herding` keeps the exemplars' mean near the class's; `nearest` takes those closest to it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +64,16 @@ def herd(features: Tensor, count: int) -> list[int]:
     return picks
 
 
+def nearest_to_mean(features: Tensor, count: int) -> list[int]:
+    """By Euclidean distance, the nearest first (Castro et al., 2018)."""
+    return (features - features.mean(0)).norm(dim=1).argsort(stable=True)[:count].tolist()
+
+
+def rows_by_class(labels: np.ndarray) -> list[np.ndarray]:
+    """For each label up to the largest, its positions in order."""
+    return np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1])
+
+
 def class_centres(features: Tensor, labels: np.ndarray, classes: int) -> Tensor:
     """(classes, D): the normalised mean of each class's normalised features."""
     sums = features.new_zeros(classes, features.shape[1])
@@ -66,31 +81,52 @@ def class_centres(features: Tensor, labels: np.ndarray, classes: int) -> Tensor:
 
 
 class Exemplars(ImageMemory):
-    """Each class's exemplars in the order of their choice, so that shrinking keeps the best."""
+    """Each class's exemplars in the order of their choice, so that shrinking keeps the best.
+
+    A class that comes in several stages, as every class does in several domains, gives each a
+    share of its quota by its number of images: the k-th pick of n images ranks at (k - ½) / n.
+    """
 
     def __init__(self, budget: Budget) -> None:
         super().__init__()
         self.budget = budget
+        self.tensors["ranks"] = torch.zeros(0)
+
+    def check(self, stage: Stage) -> None:
+        """Refuses a budget that would run out, now or by the plan."""
+        self.budget.quota(max(stage.total, stage.plan.classes if stage.plan else 0))
 
     def with_stage(self, stage: Stage) -> ImageSet:
         return stage.images + self.images(stage.images.view)
 
-    def update(self, stage: Stage, encode: Callable[[ImageSet], Tensor]) -> None:
-        """A class that recurs is herded anew from its exemplars and its new images."""
-        quota, present = self.budget.quota(stage.total), set(stage.present)
-        pool = self.with_stage(stage)
-        by_class = np.split(
-            np.argsort(pool.labels, kind="stable"), np.bincount(pool.labels).cumsum()
-        )
-        candidates = [rows if c in present else rows[:quota] for c, rows in enumerate(by_class)]
-        pool = pool.subset(np.concatenate(candidates))
-        features, kept, start = encode(pool), [], 0
-        for label, rows in enumerate(candidates):
-            own = features[start : start + len(rows)]
-            kept += [start + i for i in (herd(own, quota) if label in present else range(len(own)))]
-            start += len(own)
-        self.replace(pool.subset(kept))
-        self.tensors["centres"] = class_centres(features[kept], pool.labels[kept], stage.total)
+    def select(self, images: ImageSet, count: int, encode: Encode) -> list[np.ndarray]:
+        """For each label, the positions of its best images, the best first."""
+        groups = rows_by_class(images.labels)
+        if self.budget.selector == "random":
+            return [rows[torch.randperm(len(rows))[:count].numpy()] for rows in groups]
+        choose = herd if self.budget.selector == "herding" else nearest_to_mean
+        features = encode(images)
+        return [rows[choose(features[rows], count)] if len(rows) else rows for rows in groups]
+
+    def update(self, stage: Stage, encode: Encode) -> None:
+        quota, sizes = self.budget.quota(stage.total), np.bincount(stage.images.labels)
+        picks = self.select(stage.images, quota, encode)
+        pool = self.images(stage.images.view) + stage.images.subset(np.concatenate(picks))
+        new = [(np.arange(len(rows)) + 0.5) / size for rows, size in zip(picks, sizes, strict=True)]
+        ranks = np.concatenate([self.tensors["ranks"].numpy(), *new], dtype=np.float32)
+        best = [rows[np.argsort(ranks[rows], kind="stable")] for rows in rows_by_class(pool.labels)]
+        kept = np.concatenate([rows[:quota] for rows in best])
+        pool = pool.subset(kept)
+        self.replace(pool)
+        self.tensors["ranks"] = torch.from_numpy(ranks[kept])
+        self.tensors["centres"] = class_centres(encode(pool), pool.labels, stage.total)
+
+    def restored(self) -> None:
+        super().restored()
+        if "ranks" not in self.tensors:  # format 1 does not say how many images a class had
+            self.tensors["ranks"] = ranks = torch.zeros(len(self))
+            for rows in rows_by_class(self.tensors["labels"].numpy()):
+                ranks[rows] = (torch.arange(len(rows)) + 0.5) / len(rows)
 
     def forward(self, features: Tensor) -> Tensor:
         """Nearest-mean scores."""

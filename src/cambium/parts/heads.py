@@ -1,7 +1,8 @@
 """Classifier heads that grow with the classes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,16 @@ from torch.nn import functional as F
 def cosine(features: Tensor, rows: Tensor) -> Tensor:
     """(B, D) and (C, D) to (B, C)."""
     return F.normalize(features, dim=-1) @ F.normalize(rows, dim=-1).T
+
+
+@contextmanager
+def keeping_rows(head: nn.Module, rows: Tensor) -> Iterator[None]:
+    """Undoes what weight decay and momentum do to rows that the block's loss does not train."""
+    kept = [(tensor, tensor.detach()[rows]) for tensor in head.parameters() if tensor.ndim]
+    yield
+    with torch.no_grad():
+        for tensor, values in kept:
+            tensor[rows] = values
 
 
 def _uniform(weight: Tensor, bias: Tensor) -> None:
@@ -61,13 +72,29 @@ class LinearHead(nn.Module):
         return F.linear(features, self.weight, self.bias)
 
 
-class CosineHead(nn.Module):
-    """z_c = σ cos(w_c, f), with one trained σ that starts at 1."""
+class CorrectedHead(LinearHead):
+    """Its logits are scaled and shifted class by class, by values that training leaves alone."""
 
-    def __init__(self, width: int, classes: int = 0) -> None:
+    scale: Tensor
+    shift: Tensor
+
+    def grow(self, classes: int, width: int | None = None) -> None:
+        super().grow(classes, width)
+        for name, neutral in (("scale", 1), ("shift", 0)):
+            old = getattr(self, name, torch.empty(0))
+            self.register_buffer(name, F.pad(old, (0, classes - len(old)), value=neutral))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * super().forward(features) + self.shift
+
+
+class CosineHead(nn.Module):
+    """z_c = σ cos(w_c, f), with one trained σ that starts at `scale`."""
+
+    def __init__(self, width: int, classes: int = 0, scale: float = 1.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(0, width))
-        self.scale = nn.Parameter(torch.ones(()))
+        self.scale = nn.Parameter(torch.tensor(scale))
         self.grow(classes)
 
     def grow(self, classes: int) -> None:

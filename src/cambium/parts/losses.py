@@ -1,10 +1,14 @@
-"""Loss terms that several methods use. Each is a mean over the batch."""
+"""Loss terms that several methods use. Each is a mean over the batch, unless it says."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+Distance = Literal["mse", "l1"]
 
 
 def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
@@ -17,6 +21,22 @@ def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """-Σ_c softmax(teacher / τ)_c log softmax(student / τ)_c, without the factor τ²."""
     return F.cross_entropy(student / temperature, (teacher / temperature).softmax(1))
+
+
+def distillation_by_head(
+    student: Tensor, teacher: Tensor, totals: Sequence[int], temperature: float
+) -> Tensor:
+    """The sum of `distillation` over the stages whose classes end at `totals`, each on its own."""
+    heads = [slice(start, end) for start, end in pairwise([0, *totals]) if end > start]
+    terms = [distillation(student[:, head], teacher[:, head], temperature) for head in heads]
+    return torch.stack(terms).sum()
+
+
+def dark_distance(outputs: Tensor, stored: Tensor, distance: Distance, widths: Tensor) -> Tensor:
+    """(B,): the mean difference from the outputs of the past, over the first `widths` of each."""
+    existed = torch.arange(outputs.shape[1], device=outputs.device) < widths[:, None]
+    difference = (F.mse_loss if distance == "mse" else F.l1_loss)(outputs, stored, reduction="none")
+    return (difference * (existed / widths.clamp(min=1)[:, None])).sum(1)
 
 
 def old_or_which_new(labels: Tensor, known: int) -> Tensor:

@@ -24,12 +24,13 @@ FORMATS = (".png", ".svg", ".pdf")
 def save_accuracy_plot(result: Result, path: Path) -> None:
     """Top-1 accuracy against the number of classes seen. The suffix decides the format."""
     stages, settings = result.stages, result.settings
-    seen = [stage.seen for stage in stages]
+    unit = "domains" if "domains" in settings else "classes"
+    seen = [number if stage.domain else stage.seen for number, stage in enumerate(stages, 1)]
     thin = {"linewidth": 1, "markersize": 3}
     curves = [
-        ("all classes", [stage.top1 for stage in stages], {"linewidth": 2.2, "zorder": 3}),
-        ("old classes", [stage.old for stage in stages], thin | {"linestyle": "--"}),
-        ("new classes", [stage.new for stage in stages], thin | {"linestyle": ":"}),
+        (f"all {unit}", [stage.top1 for stage in stages], {"linewidth": 2.2, "zorder": 3}),
+        (f"old {unit}", [stage.old for stage in stages], thin | {"linestyle": "--"}),
+        (f"new {unit}", [stage.new for stage in stages], thin | {"linestyle": ":"}),
         *((h, [stage.other_heads.get(h) for stage in stages], thin) for h in result.other_heads),
     ]
     figure = Figure(figsize=(6, 4))
@@ -42,13 +43,13 @@ def save_accuracy_plot(result: Result, path: Path) -> None:
     axes.set_title(
         f"{settings['method']} on {Path(settings['data']['name']).name}", parse_math=False
     )
-    axes.set(xlabel="Classes seen", ylabel="Top-1 accuracy (%)")
+    axes.set(xlabel=f"{unit.capitalize()} seen", ylabel="Top-1 accuracy (%)")
     axes.set_ylim(max(-1, axes.get_ylim()[0]), min(101, axes.get_ylim()[1]))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
-    _save(figure, path)
+    save(figure, path)
 
 
 def save_confusion_plot(found: Evaluation, path: Path) -> None:
@@ -71,12 +72,12 @@ def save_confusion_plot(found: Evaluation, path: Path) -> None:
         colour = "white" if shares[row, column] > 60 else "black"
         axes.text(column, row, counts[row, column], ha="center", va="center", size=7, color=colour)
     style: dict[str, Any] = {"fontsize": 8, "parse_math": False}
-    axes.set_xticks(range(len(shown)), map(_shortened, shown), rotation=90, **style)
-    axes.set_yticks(range(len(rows)), map(_shortened, rows), **style)
+    axes.set_xticks(range(len(shown)), map(shortened, shown), rotation=90, **style)
+    axes.set_yticks(range(len(rows)), map(shortened, rows), **style)
     part = f"; the {len(shown)} classes with most errors" * (len(shown) < len(errors))
     axes.set(xlabel="Predicted", ylabel="True", title=f"Accuracy {found.accuracy:.1f}%{part}")
     figure.colorbar(image, shrink=0.6, label="Share of the class's photos (%)")
-    _save(figure, path)
+    save(figure, path)
 
 
 def require_plot_name(path: Path) -> None:
@@ -84,11 +85,11 @@ def require_plot_name(path: Path) -> None:
         raise CambiumError(f"A plot's name ends in {', '.join(FORMATS)}, unlike {path}.")
 
 
-def _shortened(name: str) -> str:
+def shortened(name: str) -> str:
     return printable(name if len(name) <= 30 else f"{name[:19]}…{name[-10:]}")
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands for it
         figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=150)

@@ -11,14 +11,19 @@ from cambium.experiments.results import Result
 from cambium.metrics import Percent
 
 
-def stage_table(result: Result) -> Table:
-    headings = ["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *result.other_heads, "Seconds"]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+def plain_table(headings: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(Text(heading), justify="right")
+    return table
+
+
+def stage_table(result: Result) -> Table:
+    headings = ["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *result.other_heads, "Seconds"]
+    table = plain_table(headings)
     for number, stage in enumerate(result.stages, 1):
         others = map(stage.other_heads.get, result.other_heads)
-        accuracies = map(_percent, (stage.top1, stage.top5, stage.old, stage.new, *others))
+        accuracies = map(percent, (stage.top1, stage.top5, stage.old, stage.new, *others))
         seconds = f"{stage.learn_seconds + stage.test_seconds:.1f}"
         table.add_row(str(number), str(stage.seen), *accuracies, seconds)
     return table
@@ -29,21 +34,27 @@ def title(result: Result) -> str:
     return (
         f"{settings['method']} on {settings['data']['name']}, seed {settings['seed']} "
         f"({settings['backbone']['architecture']['name']}, {settings['precision']})"
+        + ("" if settings["scenario"] == "class" else f", {settings['scenario']}-incremental")
     )
 
 
 def summary(result: Result) -> str:
     lines = {
-        "Average accuracy": _percent(result.average_accuracy),
-        "Final accuracy": _percent(result.final_accuracy),
-        "Per-class mean": _percent(result.per_class_mean),
-        "Forgetting": _percent(result.forgetting),
-        "Backward transfer": _percent(result.backward_transfer),
-        "Inter-task confusion": _percent(result.inter_task_confusion),
+        "Average accuracy": percent(result.average_accuracy),
+        "Final accuracy": percent(result.final_accuracy),
+        "Per-class mean": percent(result.per_class_mean),
+        "Forgetting": percent(result.forgetting),
+        "Backward transfer": percent(result.backward_transfer),
     }
+    optional = {
+        "Forward transfer": result.forward_transfer,
+        "Intransigence": result.intransigence,
+        "Inter-task confusion": result.inter_task_confusion,
+    }
+    lines |= {name: percent(value) for name, value in optional.items() if value is not None}
     for head, other in result.other_heads.items():
         lines[head] = (
-            f"{_percent(other.average_accuracy)} average, {_percent(other.final_accuracy)} final"
+            f"{percent(other.average_accuracy)} average, {percent(other.final_accuracy)} final"
         )
     if skipped := result.settings["data"]["skipped"]:
         lines["Skipped images"] = str(len(skipped))
@@ -62,5 +73,5 @@ def over_seeds(results: Sequence[Result]) -> str:
     return f"Over {len(results)} seeds: {', '.join(parts)}"
 
 
-def _percent(value: Percent) -> str:
+def percent(value: Percent) -> str:
     return "-" if value is None else f"{value:.2f}"

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cambium import defaults
+from cambium.data.objects import read_unlabelled
 from cambium.engine.encoding import as_function
 from cambium.errors import CambiumError
 from cambium.model import Model
@@ -61,9 +62,7 @@ def export(
         raise CambiumError("The model is larger than the 2 GB that one ONNX file can hold.")
     coarse = np.random.default_rng(0).integers(0, 256, (9, 13, 3), np.uint8)
     image = Image.fromarray(coarse).resize((3 * view.resize + 1, 2 * view.resize))
-    pixels = view.normalise(
-        torch.tensor(np.array(view.centre(image)))[None].to(model.engine.device)
-    )
+    pixels = model.engine.batch(read_unlabelled(image).with_view(view)).pixels
     with torch.no_grad():
         expected = net(pixels)[-1].cpu().numpy()  # this also derives the head before it is traced
         exported = _traced(net, pixels.contiguous(), model.method.name)

@@ -14,10 +14,17 @@ RESIZE = {
 
 
 def view_graph(view: View) -> onnx.GraphProto:
-    """From `image`, uint8 (height, width, 3), to `pixels`, float (1, 3, size, size)."""
+    """From `image`, uint8 (height, width, 3), to `pixels`, float (1, channels, size, size)."""
     if view.interpolation not in RESIZE:
         raise UnsuitableError(f"ONNX has no {view.interpolation} resizing.")
-    mean, std = (", ".join(f"{255 * x:.6f}" for x in values) for values in (view.mean, view.std))
+    channels, border, size = view.channels, view.border, view.size
+    mean, std = (", ".join(f"{255 * x:.6f}" for x in v[:channels]) for v in (view.mean, view.std))
+    # Pillow's ITU-R 601 luma.
+    colour = """
+        luma = Constant<value = float[1, 3, 1, 1] {0.299, 0.587, 0.114}>()
+        weighted = Mul(cropped, luma)
+        exact = ReduceSum(weighted, one)
+        toned = Round(exact)"""
     if view.squash:
         framing = "kept = Identity(whole)  target = Identity(resized_square)"
     else:
@@ -30,14 +37,15 @@ def view_graph(view: View) -> onnx.GraphProto:
             stretched = Mul(kept_sides, resized_square)
             target = Div(stretched, short)"""
     graph = onnx.parser.parse_graph(f"""
-        view (uint8[height, width, 3] image) => (float[1, 3, {view.size}, {view.size}] pixels)
+        view (uint8[height, width, 3] image) => (float[1, {channels}, {size}, {size}] pixels)
         <
             int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] planes = {{1, 3}},
             int64[2] side_axes = {{2, 3}}, int64 aspect = {{{MAX_ASPECT}}},
             int64[2] resized_square = {{{view.resize}, {view.resize}}},
-            int64[2] square = {{{view.size}, {view.size}}},
+            int64[2] square = {{{view.inside}, {view.inside}}},
+            int64[8] border = {{0, 0, {border}, {border}, 0, 0, {border}, {border}}},
             float black = {{0.0}}, float white = {{255.0}}, float half = {{0.5}},
-            float[1, 3, 1, 1] mean = {{{mean}}}, float[1, 3, 1, 1] std = {{{std}}}
+            float[1, {channels}, 1, 1] mean = {{{mean}}}, float[1, {channels}, 1, 1] std = {{{std}}}
         >
         {{
             channels = Transpose<perm = [2, 0, 1]>(image)
@@ -51,7 +59,9 @@ def view_graph(view: View) -> onnx.GraphProto:
             {_resize("values", "narrowed", view)}
             {_resize("narrowed", "resized", view)}
             {_middle("resized", "square", "cropped")}
-            centred = Sub(cropped, mean)
+            {colour if view.grey else "toned = Identity(cropped)"}
+            framed = Pad(toned, border)
+            centred = Sub(framed, mean)
             pixels = Div(centred, std)
         }}""")
     return onnx.compose.add_prefix_graph(graph, "view/", rename_inputs=False, rename_outputs=False)

@@ -20,7 +20,7 @@ from cambium.store import chunks, fingerprints
 from cambium.store.chunks import Chunk
 from cambium.store.files import PARTIAL, sync_folder, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 KEPT_VERSIONS = 5
 LOCK = ".lock"
 MANIFESTS = "[0-9]" * 6 + "*.json"

@@ -9,6 +9,7 @@ from typing import Protocol
 from cambium.data.named.by_hand import BY_HAND
 from cambium.data.named.cifar import CIFAR10, CIFAR100
 from cambium.data.named.digits import Digits
+from cambium.data.named.imagenet import ImageNet
 from cambium.data.named.mnist import FASHION_MNIST, MNIST
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
@@ -36,6 +37,8 @@ DATASETS: dict[str, NamedDataset] = {
     "cifar100": CIFAR100,
     "digits": Digits(),
     "fashion-mnist": FASHION_MNIST,
+    "imagenet100": ImageNet(100),
+    "imagenet1000": ImageNet(1000),
     "mnist": MNIST,
     **BY_HAND,
 }

@@ -1,4 +1,4 @@
-"""Which classes arrive when."""
+"""Which classes or domains arrive when."""
 
 import logging
 import math
@@ -17,7 +17,9 @@ def pilot_order(classes: Sequence[str], seed: int) -> list[str]:
     return [classes[index] for index in np.random.RandomState(seed).permutation(len(classes))]
 
 
-def explicit_order(classes: Sequence[str], wanted: Sequence[str | int]) -> list[str]:
+def explicit_order(
+    classes: Sequence[str], wanted: Sequence[str | int], kind: str = "class"
+) -> list[str]:
     """Numbers are positions in `classes`, unless they are names."""
     known = {names.key(name): name for name in classes}
     keys = [names.key(str(entry)) for entry in wanted]
@@ -27,12 +29,14 @@ def explicit_order(classes: Sequence[str], wanted: Sequence[str | int]) -> list[
     for entry, key in zip(wanted, keys, strict=True):
         if key not in known:
             hint = suggestion(key, classes)
-            raise CambiumError(f"The class order has {entry!r}, which the data lacks.{hint}")
+            raise CambiumError(f"The {kind} order has {entry!r}, which the data lacks.{hint}")
         if key in seen:
-            raise CambiumError(f"The class order has {entry!r} twice.")
+            raise CambiumError(f"The {kind} order has {entry!r} twice.")
         seen.add(key)
     if len(keys) < len(classes):
-        log.warning("The class order leaves out %d of the classes.", len(classes) - len(keys))
+        log.warning(
+            "The %s order leaves out %d of %d.", kind, len(classes) - len(keys), len(classes)
+        )
     return [known[key] for key in keys]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from cambium import CambiumError
-from cambium.experiments.scenario import explicit_order, pilot_order, stage_sizes
+from cambium.experiments.ordering import explicit_order, pilot_order, stage_sizes
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,6 @@ def test_an_explicit_order_takes_names_or_positions():
         (lambda: explicit_order(["1", "2", "3"], [0, 1, 2]), "lacks"),
     ],
 )
-def test_impossible_scenarios_name_the_cause(request_, cause):
+def test_impossible_orderings_name_the_cause(request_, cause):
     with pytest.raises(CambiumError, match=cause):
         request_()

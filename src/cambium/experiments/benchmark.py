@@ -1,0 +1,136 @@
+"""A benchmark: learn stage by stage, and after each test on all that has been seen."""
+
+import logging
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import cambium
+from cambium import metrics, progress
+from cambium.data.images import ImageSet
+from cambium.data.stage import Plan
+from cambium.experiments import machine, scenarios
+from cambium.experiments.benchmark_data import BenchmarkData
+from cambium.experiments.options import RunOptions
+from cambium.experiments.probing import Prober
+from cambium.experiments.results import Result, StageResult
+from cambium.experiments.run_folder import MODEL, RunFolder
+from cambium.methods import registry
+from cambium.methods.base import Method, Scores
+from cambium.model import Model
+from cambium.model.loading import reopen
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 5  # less work than this is cheaper to repeat than to save
+WITHOUT_TASK = "task withheld"
+
+
+class Benchmark:
+    def __init__(
+        self, options: RunOptions, model: Model, data: BenchmarkData, started: float
+    ) -> None:
+        self.model, self.started, self.test_every = model, started, options.test_every
+        self.reference: Result | None = None
+        method, engine = model.method, model.engine
+        self.scenario = scenarios.build(options, data, engine.view)
+        model.plan = Plan(len(self.scenario.totals), len(self.scenario.classes))
+        self.settings: dict[str, Any] = {
+            "cambium": cambium.__version__,
+            "method": method.name,
+            "method_source": registry.source_fingerprint(type(method)),
+            "hyperparameters": method.settings.model_dump(mode="json"),
+            "backbone": engine.backbone.description.model_dump(mode="json"),
+            "view": engine.view.model_dump(mode="json"),
+            "precision": engine.hardware.precision,
+            "data": data.description,
+            "seed": options.seed,
+            **self.scenario.description(),
+            "machine": machine.describe(engine),
+        }
+
+    def run(self, folder: RunFolder | None) -> Result:
+        stages, scenario = self._resume(folder) if folder else [], self.scenario
+        earlier_seconds = sum(stage.learn_seconds + stage.test_seconds for stage in stages)
+        engine, prober = self.model.engine, Prober(self.model, scenario, self.test_every)
+        left, unsaved = scenario.train_images - sum(stage.train_images for stage in stages), 0.0
+        with progress.bar("Whole run", left, engine.progress) as advance:
+            while True:
+                stage, evaluation, scores = self._stage(len(stages), prober)
+                stages.append(stage)
+                advance(stage.train_images)
+                if len(stages) == len(scenario.totals):
+                    break
+                unsaved += stage.learn_seconds
+                trained = stage.history and engine.backbone.pretrained
+                if folder and (trained or unsaved > CHECKPOINT_SECONDS):
+                    folder.save_stage(self.model, stages)
+                    unsaved = 0.0
+        result = Result.of(
+            stages,
+            evaluation,
+            settings=self.settings,
+            seconds=earlier_seconds + time.perf_counter() - self.started,
+            peak_memory_mb=machine.peak_memory_mb(),
+            peak_gpu_memory_mb=machine.peak_gpu_memory_mb(engine.device),
+            images_encoded=engine.features.encoded,
+            folder=folder.path if folder else None,
+        )
+        result = result.against(self.reference) if self.reference else result
+        if folder:
+            allowed = scenario.allowed(scores, np.arange(len(scores)), len(stages) - 1)
+            folder.finish(self.model, result, scenario.test, allowed)
+        return result
+
+    def _resume(self, folder: RunFolder) -> list[StageResult]:
+        stages = folder.stages_done()
+        if stages:
+            self.model = reopen(folder.checkpoint / MODEL, self.model)
+            done, count = len(self.model.totals), len(self.scenario.totals)
+            log.warning("Resuming after stage %d of %d.", done, count)
+        return stages[: len(self.model.totals)]
+
+    def _stage(self, index: int, prober: Prober) -> tuple[StageResult, metrics.Evaluation, Tensor]:
+        model, scenario = self.model, self.scenario
+        known, train, rows = len(model.classes), scenario.train(index), scenario.tested(0, index)
+        start = time.perf_counter()
+        forward_transfer = prober.forward_transfer(index)
+        before = time.perf_counter()
+        with prober.watching(index) as probes:
+            model.learn_stage(train)
+        learning = time.perf_counter() - before - prober.seconds
+        test, total = scenario.test.subset(rows), scenario.totals[index]
+        heads = _all_scores(model, test) if len(test) else {"head": torch.empty(0, total)}
+        main, *others = heads
+        evaluation = scenario.evaluate(heads[main], rows, index)
+        accuracies = {head: scenario.evaluate(heads[head], rows, index).top1 for head in others}
+        if scenario.kind == "task":
+            accuracies[WITHOUT_TASK] = metrics.percent(heads[main].argmax(1).numpy() == test.labels)
+        stage = StageResult.of(
+            evaluation,
+            classes=model.classes[known:],
+            domain=scenario.domains and scenario.domains[index],
+            seen=total,
+            train_images=len(train),
+            test_images=len(test),
+            during=probes,
+            forward_transfer=forward_transfer,
+            other_heads=accuracies,
+            history=model.engine.history.of_stage(index),
+            learn_seconds=learning,
+            test_seconds=time.perf_counter() - start - learning,
+        )
+        return stage, evaluation, heads[main]
+
+
+def _all_scores(model: Model, test: ImageSet) -> Scores:
+    scores = model.scores(test)
+    if type(model.method).pooled_scores is Method.pooled_scores:
+        return scores
+    by_class = np.argsort(test.labels, kind="stable")
+    unlabelled = ImageSet.unlabelled(test.subset(by_class).sources).with_view(model.engine.view)
+    pooled = model.method.pooled_scores(unlabelled)
+    return scores | {name: values[np.argsort(by_class)] for name, values in pooled.items()}

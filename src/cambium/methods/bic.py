@@ -1,0 +1,81 @@
+"""Bias correction: two numbers for each stage, fitted on a balanced set that training never saw.
+
+Wu et al., "Large Scale Incremental Learning", arXiv 1905.13260.
+"""
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.images import ImageSet
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Named
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Training
+from cambium.engine.trainer import Trainer
+from cambium.methods.rebalancing import RebalancingMethod
+from cambium.methods.registry import register
+from cambium.parts.exemplars import rows_by_class
+from cambium.parts.heads import CorrectedHead
+
+
+@register("bic")
+class BiC(RebalancingMethod):
+    """Distils with exemplars, then fits a scale and a shift of the new classes' logits."""
+
+    class Settings(RebalancingMethod.Settings):
+        held_out: float = Field(0.1, gt=0, lt=1)
+        """The share of the exemplars, and as many images of each new class, kept for that fit."""
+        correction_epochs: NonNegativeInt = 200
+        """Passes over them."""
+        shift_decay: NonNegativeFloat = 0.1
+        """Adds this times shift² / 2 to that fit's loss."""
+
+    settings: Settings
+    head: CorrectedHead
+
+    def new_head(self) -> CorrectedHead:
+        return CorrectedHead(self.engine.backbone.width)
+
+    def learn(self, stage: Stage) -> None:
+        images = self.memory.with_stage(stage)
+        held = self._held_out(stage, images)
+        self.distil(stage, images.subset(~held))
+        if held.any():
+            self._correct(stage, images.subset(held))
+        self.memory.update(stage, self.encode)
+
+    def _held_out(self, stage: Stage, images: ImageSet) -> np.ndarray:
+        """Equally many of each class, but never its last. A fit needs old classes and new."""
+        held, rng = np.zeros(len(images), bool), self.engine.rng("held out")
+        each = max(1, round(self.settings.held_out * len(self.memory) / max(1, stage.known)))
+        for rows in rows_by_class(images.labels):
+            held[rng.permutation(rows)[: min(each, len(rows) - 1)]] = True
+        return held & (len(set(images.labels[held] < stage.known)) == 2)
+
+    def _correct(self, stage: Stage, images: ImageSet) -> None:
+        settings, engine, new = self.settings, self.engine, slice(stage.known, None)
+        pair = nn.ParameterDict({"scale": torch.ones(()), "shift": torch.zeros(())}).to(
+            engine.device
+        )
+
+        def loss(batch: Batch) -> Named:
+            old_logits, new_logits = batch.pixels.tensor_split([stage.known], 1)
+            logits = torch.cat([old_logits, pair["scale"] * new_logits + pair["shift"]], 1)
+            decay: Tensor = settings.shift_decay * pair["shift"] ** 2 / 2
+            return {"ce": F.cross_entropy(logits, batch.labels), "decay": decay}
+
+        # Adam, since the slope by the scale grows with the logits, which differ from net to net.
+        training = Training(
+            epochs=settings.correction_epochs,
+            batch_size=4096,
+            optimizer="adam",
+            schedule="cosine",
+            lr=0.05,
+        )
+        Trainer(engine, pair, training, "correct").fit(
+            loss, engine.as_batch(self.outputs(images), images)
+        )
+        self.head.scale[new], self.head.shift[new] = pair["scale"].detach(), pair["shift"].detach()

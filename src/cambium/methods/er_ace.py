@@ -1,0 +1,33 @@
+"""Experience replay with an asymmetric cross-entropy.
+
+Caccia et al., "New Insights on Reducing Abrupt Representation Change in Online Continual
+Learning", arXiv 2104.05025.
+"""
+
+import torch
+from torch.nn import functional as F
+
+from cambium.engine.accumulating import Named
+from cambium.engine.loading import Batch
+from cambium.methods.registry import register
+from cambium.methods.replaying import ReplayMethod
+
+
+@register("er-ace")
+class AsymmetricReplay(ReplayMethod):
+    """Replay in which new images compete only among their own batch's classes."""
+
+    def observe(self, batch: Batch) -> None:
+        rng = self.rng()
+        joined = self.joined(batch, self.recall(rng), rng)
+        absent = joined.labels.new_zeros(len(joined), self.output_count, dtype=torch.bool)
+        absent[: len(batch)] = True
+        absent[: len(batch), batch.labels] = False
+        self.step(self.loss, joined.with_extras(absent=absent))
+        self.memory.offer(rng, **self.items(batch))
+
+    def loss(self, batch: Batch) -> Named:
+        logits = self.logits(batch.pixels).masked_fill(batch.extras["absent"], -torch.inf)
+        each = F.cross_entropy(logits, batch.labels, reduction="none")
+        means = each @ batch.extras["parts"] / len(batch)
+        return dict(zip(("ce", "replay"), means.unbind(), strict=False))

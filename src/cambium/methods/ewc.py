@@ -1,0 +1,58 @@
+"""Elastic weight consolidation: a penalty (λ/2) Σ F (θ - θ°)², with F the Fisher information.
+
+Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", arXiv 1612.00796.
+The online form is from Schwarz et al., "Progress & Compress", arXiv 1805.06370.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from pydantic import Field, NonNegativeFloat
+from torch import Tensor
+
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Named
+from cambium.engine.loading import Batch
+from cambium.methods.penalising import PenaltyMethod, Sampled
+from cambium.methods.registry import register
+from cambium.parts.importance import FisherLabel, log_likelihoods
+
+
+@register("ewc")
+class EWC(PenaltyMethod):
+    """Holds the weights near their values after each earlier stage, as far as they mattered."""
+
+    class Settings(Sampled, PenaltyMethod.Settings):
+        strength: NonNegativeFloat = 100.0
+        fisher_label: FisherLabel = "sampled"
+        """The class whose gradient is squared. `every` is exact, and `sampled` unbiased."""
+
+    settings: Settings
+
+    def learn(self, stage: Stage) -> None:
+        settings = self.settings
+
+        def likelihoods(batch: Batch) -> Iterator[Tensor]:
+            logits = self.competing(self.logits(batch.pixels), batch.labels)
+            return log_likelihoods(logits, batch.labels, settings.fisher_label)
+
+        with self.sparing_other_heads(stage):
+            deque(self.steps(stage, stage.images, settings.strength / 2), maxlen=0)
+        self.consolidate(self.importances(likelihoods, settings.batches(self.engine, stage.images)))
+
+    def consolidate(self, fisher: Named) -> None:
+        self.anchor.add(self.weights, fisher)
+
+
+@register("online-ewc")
+class OnlineEWC(EWC):
+    """Holds the weights near their latest values, by a running sum of Fisher information."""
+
+    class Settings(EWC.Settings):
+        decay: float = Field(1.0, ge=0, le=1)
+        """γ, which multiplies the earlier stages' information at each stage."""
+
+    settings: Settings
+
+    def consolidate(self, fisher: Named) -> None:
+        self.anchor.move(self.weights, fisher, self.settings.decay)

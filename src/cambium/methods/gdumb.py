@@ -1,0 +1,69 @@
+"""GDumb: keep a balanced sample of the stream, and train on that alone, from the start.
+
+Prabhu, Torr and Dokania, "GDumb: A Simple Approach that Questions Our Progress in Continual
+Learning", ECCV 2020.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from cambium.data.stage import Stage
+from cambium.engine.core import Engine
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Schedule
+from cambium.methods.network import NetMethod
+from cambium.methods.registry import register
+from cambium.parts.memory import ImageMemory
+from cambium.parts.reservoir import greedily_balanced
+
+
+@register("gdumb")
+class GDumb(NetMethod):
+    """Trains afresh at every stage on a balanced memory, and never on the stream."""
+
+    class Settings(NetMethod.Settings):
+        epochs: NonNegativeInt = 15
+        batch_size: PositiveInt = 16
+        weight_decay: NonNegativeFloat = 1e-6
+        clip_norm: PositiveFloat | None = 10.0
+        schedule: Schedule = "restarts"
+        softmax: Literal["seen", "all"] = "seen"
+        memory_size: PositiveInt = 2000
+        """Images in all."""
+        cutmix: float = Field(0.0, ge=0, le=1)
+        """The share of batches in which each image gets a patch of another (Yun et al., 2019)."""
+
+    needs = NetMethod.needs | {"stored-images"}
+    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.05, "min_lr": 5e-4, "epochs": 127}
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.memory = ImageMemory()
+
+    def learn(self, stage: Stage) -> None:
+        rng, view = self.engine.rng("sampler"), stage.images.view
+        stream = self.memory.images(view) + stage.images.subset(rng.permutation(len(stage.images)))
+        kept = greedily_balanced(stream.labels, self.settings.memory_size, rng)
+        self.memory.replace(stream.subset(kept))
+        self.restart()
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            targets = batch.extras.get("targets", batch.labels)
+            return {"ce": F.cross_entropy(self.logits(batch.pixels), targets)}
+
+        mix = self._cut_and_mix if self.settings.cutmix else None
+        self.trainer(stage).fit(loss, self.memory.images(view).augmented(), mix)
+
+    def _cut_and_mix(self, batch: Batch) -> Batch:
+        if torch.rand(()) >= self.settings.cutmix:
+            return batch
+        from torchvision.transforms.v2 import CutMix
+
+        pixels, targets = CutMix(num_classes=self.output_count)(batch.pixels, batch.labels)
+        return Batch(pixels, batch.labels, extras={"targets": targets})

@@ -1,0 +1,62 @@
+"""Learning without memorizing: LwF, and keep looking where the old net looks.
+
+Dhar, Singh, Peng, Wu and Chellappa, "Learning without Memorizing", arXiv 1811.08051.
+"""
+
+from collections.abc import Callable
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Loss, Named
+from cambium.engine.core import Engine
+from cambium.engine.loading import Batch
+from cambium.errors import UnsuitableError
+from cambium.methods.lwf import LwF
+from cambium.methods.registry import register
+from cambium.parts.snapshots import frozen_copy
+
+
+@register("lwm")
+class LwM(LwF):
+    """Distils the previous net's scores and its attention maps, and stores no image."""
+
+    class Settings(LwF.Settings):
+        attention: NonNegativeFloat = 1.0
+        """γ, the weight of the L1 distance between the two nets' maps."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        if not self.net.has_map:
+            raise UnsuitableError(
+                f"lwm needs a spatial map, which {engine.backbone.name} does not give. "
+                "Take a ViT or one of timm's convolutional nets."
+            )
+
+    def taught_loss(self, stage: Stage) -> Loss:
+        old_net, old_head = frozen_copy(self.net), frozen_copy(self.head)
+
+        def loss(batch: Batch) -> Named:
+            features, maps, laid_out = self.net.with_map(batch.pixels)
+            old_features, old_maps, _ = old_net.with_map(batch.pixels)
+            logits, taught = self.head(features), old_head(old_features)
+            best = logits[:, : stage.known].argmax(1, keepdim=True)
+            seen = grad_cam(logits.gather(1, best), maps, laid_out)
+            target = grad_cam(taught.gather(1, best), old_maps, laid_out).detach()
+            attention = self.settings.attention * (seen - target).abs().sum(1).mean()
+            terms = self.terms(stage, logits, taught.detach(), batch.labels)
+            return terms | {"attention": attention}
+
+        return loss
+
+
+def grad_cam(scores: Tensor, maps: Tensor, laid_out: Callable[[Tensor], Tensor]) -> Tensor:
+    """(B, positions) of unit length (Selvaraju et al., 2017). The result stays in the graph."""
+    (slopes,) = torch.autograd.grad(scores.sum(), maps, create_graph=True)
+    weights = laid_out(slopes).float().mean(1, keepdim=True)
+    return F.normalize((weights * laid_out(maps)).sum(2).relu(), eps=1e-8)

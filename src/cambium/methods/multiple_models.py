@@ -1,0 +1,80 @@
+"""Multiple models: a net of its own for each stage, frozen afterwards."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import StagedTraining
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Method, Scores
+from cambium.methods.network import NetMethod
+from cambium.methods.registry import register
+from cambium.parts.heads import LinearHead
+from cambium.parts.losses import local_cross_entropy
+
+
+class Expert(nn.Module):
+    absent: Tensor
+    """True for the classes that its stage did not have."""
+
+    def __init__(self, engine: Engine, classes: int) -> None:
+        super().__init__()
+        self.net = engine.backbone.trainable_copy()
+        self.head = LinearHead(engine.backbone.width, classes)
+        self.register_buffer("absent", torch.ones(classes, dtype=torch.bool))
+
+
+@register("multiple-models")
+class MultipleModels(Method):
+    """Trains a new net for each stage. The most confident one decides."""
+
+    class Settings(StagedTraining, Method.Settings):
+        epochs: NonNegativeInt = 20
+        batch_size: PositiveInt = 128
+        lr: PositiveFloat = 1e-3
+        compare: Literal["logits", "probabilities"] = "logits"
+        """What the nets are compared by. A net of one class always has the probability 1."""
+
+    needs = NetMethod.needs
+    from_scratch: ClassVar[Mapping[str, Any]] = NetMethod.from_scratch
+    forgets = True  # each net stays as it is, but nothing teaches it to yield to another
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.experts: Any = nn.ModuleList()
+
+    def grow(self, layout: Layout) -> None:
+        self.experts.requires_grad_(False).append(Expert(self.engine, layout.total))
+
+    def learn(self, stage: Stage) -> None:
+        expert, present = self.experts[-1], stage.present
+        expert.absent[present] = False
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            logits = expert.head(expert.net(batch.pixels))
+            return {"ce": local_cross_entropy(logits, batch.labels, present)}
+
+        trainer = Trainer(self.engine, expert, self.settings.at(stage.index))
+        trainer.fit(loss, stage.images.augmented())
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {f"stage {index}": expert.net for index, expert in enumerate(self.experts)}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        total, answers = len(self.experts[-1].absent), []
+        for expert, features in zip(self.experts, inputs.values(), strict=True):
+            scores = expert.head(features).masked_fill(expert.absent, -torch.inf)
+            if self.settings.compare == "probabilities":
+                scores = scores.log_softmax(1)
+            answers.append(
+                nn.functional.pad(scores, (0, total - scores.shape[1]), value=-torch.inf)
+            )
+        return {"head": torch.stack(answers).amax(0)}

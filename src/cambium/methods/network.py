@@ -1,0 +1,110 @@
+"""What the methods share that train one net under one head."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.images import ImageSet
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Optimiser, StagedTraining
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.parts.heads import LinearHead, keeping_rows
+from cambium.parts.snapshots import frozen_copy
+
+Softmax = Literal["current", "seen", "all"]
+
+
+class NetMethod(Method):
+    class Settings(StagedTraining, Method.Settings):
+        epochs: NonNegativeInt = 20
+        batch_size: PositiveInt = 128
+        lr: PositiveFloat = 1e-3
+        softmax: Softmax = "seen"
+        """The classes in training: the image's own stage's, all seen, or the planned ones too."""
+        keep_optimizer: bool = False
+        """Carry the optimiser's momentum from stage to stage, and save it."""
+
+    needs = frozenset[Need]({"boundaries"})
+    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.03}
+    settings: Settings
+    groups: Tensor
+    """Classes of one group share a `current` softmax: the stage that brought each."""
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.net, self.head = engine.backbone.trainable_copy(), self.new_head()
+        self.optimiser = Optimiser(settings) if settings.keep_optimizer else None
+        self.totals: list[int] = []
+        self.register_buffer("groups", torch.zeros(0, dtype=torch.int64), persistent=False)
+
+    def new_head(self) -> Any:
+        return LinearHead(self.engine.backbone.width)
+
+    def grow(self, layout: Layout) -> None:
+        planned = layout.plan.classes if layout.plan and self.settings.softmax == "all" else 0
+        self.head.grow(max(layout.total, planned))
+        self.totals.append(layout.total)
+        self.groups = torch.searchsorted(
+            torch.tensor(self.totals), torch.arange(layout.total), right=True
+        )
+
+    def restart(self) -> None:
+        """Returns to the backbone's first weights, under a new head."""
+        classes = self.output_count
+        self.net, self.head = self.engine.backbone.trainable_copy(), self.new_head()
+        self.head.to(self.engine.device).grow(classes)
+        self.optimiser = self.optimiser and Optimiser(self.settings)
+
+    def trainer(self, stage: Stage, phase: str = "train", **changes: Any) -> Trainer:
+        self.groups[stage.present] = stage.index  # an old class that recurs joins the new ones
+        training = self.settings.at(stage.index).replace(**changes)
+        return Trainer(self.engine, self, training, phase, self.optimiser)
+
+    def sparing_other_heads(self, stage: Stage) -> AbstractContextManager[None]:
+        """Under `current`, the rows of absent classes leave the block as they entered it."""
+        absent = torch.full((self.output_count,), self.settings.softmax == "current")
+        absent[stage.present] = False
+        return keeping_rows(self.head, absent)
+
+    def teacher(self) -> nn.Module:
+        """From pixels to logits, as the net is now."""
+        return frozen_copy(nn.Sequential(self.net, self.head))
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.head(self.net(pixels))
+
+    def competing(self, logits: Tensor, labels: Tensor, others: float = -torch.inf) -> Tensor:
+        """The logits, with `others` for the classes outside each image's softmax."""
+        if self.settings.softmax != "current":
+            return logits
+        return logits.masked_fill(self.groups[labels, None] != self.groups, others)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.competing(logits, labels), labels)
+
+    def plain_loss(self, batch: Batch) -> dict[str, Tensor]:
+        return {"ce": self.cross_entropy(self.logits(batch.pixels), batch.labels)}
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"features": self.net}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        return {"head": self.head(inputs["features"])[:, : self.totals[-1]]}
+
+    @property
+    def output_count(self) -> int:
+        return len(self.head.weight)
+
+    @torch.no_grad()
+    def outputs(self, images: ImageSet) -> Tensor:
+        features = self.engine.features(images, self.net, remember=False)
+        return self.head(features.to(self.engine.device)).cpu()

@@ -1,0 +1,88 @@
+"""What the methods share that mix each batch of a stream with batches from a reservoir."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Loss, Named
+from cambium.engine.core import Engine
+from cambium.engine.loading import Batch, to_device
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Need, StreamMethod
+from cambium.methods.network import NetMethod
+from cambium.parts.reservoir import Policy, Reservoir
+
+
+class ReplayMethod(NetMethod, StreamMethod):
+    """The memory holds the clean view's bytes. Stream and replay are augmented from those."""
+
+    class Settings(NetMethod.Settings, StreamMethod.Settings):
+        epochs: NonNegativeInt = 1
+        batch_size: PositiveInt = 32
+        softmax: Literal["seen", "all"] = "seen"
+        keep_optimizer: Literal[True] = True
+        memory_size: PositiveInt = 500
+        """Images in all."""
+        memory: Policy = "reservoir"
+        """`reservoir` samples the stream evenly; `balanced` evicts from the largest class."""
+        replay_size: PositiveInt | None = None
+        """Images in a batch from the memory; by default `batch_size`."""
+
+    needs = frozenset[Need]({"stored-images"})
+    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.03, "momentum": 0}
+    settings: Settings
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.memory = Reservoir(settings.memory_size, settings.memory)
+        self.updates = Trainer(engine, self, settings, "stream", self.optimiser)
+
+    def learn(self, stage: Stage) -> None:
+        self.updates = self.trainer(stage, "stream")
+        for batch in self.updates.batches(stage.images):
+            self.observe(batch)
+
+    def rng(self) -> np.random.Generator:
+        """The draws for the next batch."""
+        return self.engine.rng_at(self.memory.offered, "replay")
+
+    def recall(self, rng: np.random.Generator) -> list[Named]:
+        """A batch from the memory, unless that is empty."""
+        size = self.settings.replay_size or self.settings.batch_size
+        if not len(self.memory):
+            return []
+        found = self.memory.sample(size, rng)
+        return [{name: to_device(values, self.engine.device) for name, values in found.items()}]
+
+    def joined(self, batch: Batch, recalled: list[Named], rng: np.random.Generator) -> Batch:
+        """All in one batch, for one pass through the net.
+
+        `(values * extras["parts"][:, k]).mean()` is the mean over part k; the stream's is part 0.
+        """
+        parts = [self.items(batch), *recalled]
+        pixels, labels = (torch.cat([part[key] for part in parts]) for key in ("pixels", "labels"))
+        weights = _part_weights(tuple(part["labels"].shape[0] for part in parts), pixels.device)
+        return Batch(self.engine.augmented(pixels, rng), labels, extras={"parts": weights})
+
+    def items(self, batch: Batch) -> Named:
+        """The batch as the memory holds it."""
+        if batch.decoded is None:
+            raise ValueError("A stream's batch must be under the clean view.")
+        return {"pixels": batch.decoded, "labels": batch.labels}
+
+    def step(self, loss: Loss, batch: Batch) -> Named:
+        """One update. Returns the loss's terms and outputs."""
+        gradients = self.updates.gradients(loss, batch)
+        self.updates.apply(gradients)
+        return gradients.terms | gradients.outputs
+
+
+@lru_cache(64)
+def _part_weights(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.block_diag(*(torch.full((n, 1), sum(sizes) / n) for n in sizes)).to(device)

@@ -1,0 +1,82 @@
+"""Riemannian walk: a running Fisher information, and the path integral measured by it.
+
+Chaudhry, Dokania, Ajanthan and Torr, "Riemannian Walk for Incremental Learning: Understanding
+Forgetting and Intransigence", arXiv 1801.10112.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Named
+from cambium.engine.core import Engine
+from cambium.engine.loading import Batch
+from cambium.engine.state import NamedTensors
+from cambium.methods.penalising import PenaltyMethod
+from cambium.methods.registry import register
+from cambium.parts.exemplars import Budget, Exemplars
+from cambium.parts.importance import log_likelihoods
+from cambium.parts.paths import Path
+
+
+@register("rwalk")
+class RWalk(PenaltyMethod):
+    """Holds the weights by their Fisher information and their part in lowering the loss."""
+
+    class Settings(PenaltyMethod.Settings):
+        strength: NonNegativeFloat = 0.1
+        recency: float = Field(0.9, gt=0, le=1)
+        """α, the newest batch's share in the running Fisher information."""
+        interval: PositiveInt = 10
+        """Δt, the steps over which the path is measured at a time."""
+        damping: PositiveFloat = 1e-7
+        """ε, beside the divergence that a piece of the path is divided by."""
+        memory_per_class: NonNegativeInt = 0
+        """Exemplars to train on as well. With any, choose the softmax `seen`."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.fisher, self.scores, self.memory = NamedTensors(), NamedTensors(), None
+        if settings.memory_per_class:
+            self.memory = Exemplars(Budget(memory_per_class=settings.memory_per_class))
+            self.needs |= {"stored-images"}
+
+    def learn(self, stage: Stage) -> None:
+        settings, weights = self.settings, self.weights
+        images = stage.images if self.memory is None else self.memory.with_stage(stage)
+        fisher = {name: self.fisher.like(name, weight) for name, weight in weights.items()}
+        path, gained = Path(weights), {name: torch.zeros_like(w) for name, w in weights.items()}
+
+        def likelihoods(batch: Batch) -> Iterator[Tensor]:
+            logits = self.competing(self.logits(batch.pixels), batch.labels)
+            return log_likelihoods(logits, batch.labels, "true")
+
+        def score_the_path() -> None:
+            for name, gain, distance in path.finish():
+                gained[name] += gain / (fisher[name] * distance.square() / 2 + settings.damping)
+
+        for count, step in enumerate(self.steps(stage, images, settings.strength), 1):
+            for name, found in self.importances(likelihoods, iter([step.batch])).items():
+                fisher[name].lerp_(found, settings.recency)
+            path.extend(step.gradients.tensors)
+            if count % settings.interval == 0:
+                score_the_path()
+        score_the_path()
+        scores = {
+            name: self.scores.like(name, gain).add_(gain.clamp(min=0)).div_(2)
+            for name, gain in gained.items()
+        }
+        fisher, scores = _up_to_one(fisher), _up_to_one(scores)
+        self.anchor.move(weights, {name: fisher[name] + scores[name] for name in weights}, decay=0)
+        if self.memory is not None:
+            self.memory.update(stage, self.encode)
+
+
+def _up_to_one(tensors: Named) -> Named:
+    largest = torch.stack([tensor.max() for tensor in tensors.values()]).max()
+    return {name: tensor / largest.clamp(min=1e-30) for name, tensor in tensors.items()}
