@@ -9,9 +9,13 @@ from cambium import Model, defaults
 from cambium.data.images import ImageSet
 from cambium.data.named.digits import Digits
 from cambium.methods import registry
+from cambium.methods.multiple_models import MultipleModels
+from cambium.methods.network import NetMethod
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}
+MLP = "scratch:mlp-64"
+TINY = {"backbone": MLP, "image_size": 8, "precision": "fp32", "progress": False, "device": "cpu"}
 SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
 
 
@@ -19,14 +23,33 @@ def small_model(method=defaults.METHOD, **options):
     return Model(method, **SMALL | options)
 
 
+def declared(method, **settings):
+    """Those of the settings that the method has."""
+    fields = registry.by_name(method).Settings.model_fields
+    return {key: value for key, value in settings.items() if key in fields}
+
+
+def quick_contract(method):
+    """Arguments of `check_method`. Methods that are at home on small nets get one, for speed."""
+    kind = registry.by_name(method)
+    if not issubclass(kind, NetMethod | MultipleModels) or method in ("finetune", "icarl", "er"):
+        return {"settings": quick_settings(method)}
+    wanted = {"epochs": 8, "batch_size": 12, "optimizer": "adam", "lr": 2e-3, "memory_per_class": 6}
+    wanted |= {"balanced_epochs": 2, "correction_epochs": 20, "scale": 8}
+    wanted |= {"fixed-representation": {"lr": 0.02}, "der-dark": {"lr": 0.01, "alpha": 1}}.get(
+        method, {}
+    )
+    backbone = "scratch:cifar-resnet8" if method == "lwm" else MLP
+    return {"settings": declared(method, **wanted), "backbone": backbone, "image_size": 8}
+
+
 def quick_settings(method):
-    """Enough to learn a few digits in a dozen steps."""
-    declared = registry.by_name(method).Settings.model_fields
+    """Enough for ViT-Tiny to learn a few digits in a dozen steps."""
     rates = {"l2p": 5e-3, "dualprompt": 5e-3, "coda-prompt": 2e-3, "memo": 2e-3}
     wanted = {"optimizer": "adam", "schedule": "cosine", "lr": rates.get(method, 1e-4)}
     wanted |= {"epochs": 8 if method in rates else 5, "batch_size": 12}
     wanted |= {"first_epochs": 5, "first_lr": 1e-4, "memory_per_class": 6, "components": 6}
-    return {key: value for key, value in wanted.items() if key in declared}
+    return declared(method, **wanted)
 
 
 @cache

@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import os
 import pickle
+import shutil
 import struct
 import tarfile
 
@@ -118,3 +119,18 @@ def test_names_are_forgiving_and_never_shadow_a_folder(tmp_path, monkeypatch):
     with pytest.raises(CambiumError, match=r"\./digits"):
         read("digits")
     assert len(read("named:digits").train) == 1797
+
+
+def test_imagenet100_is_the_first_classes_of_pilots_order(tmp_path):
+    with pytest.raises(CambiumError, match=r"image-net\.org"):
+        read("imagenet100", tmp_path)
+    for number in range(1000):
+        (tmp_path / f"imagenet/train/n{number:03}").mkdir(parents=True)
+        (tmp_path / f"imagenet/train/n{number:03}/a.JPEG").touch()
+    with pytest.raises(CambiumError, match="sort each split into class folders"):
+        read("imagenet100", tmp_path)
+    shutil.copytree(tmp_path / "imagenet/train", tmp_path / "imagenet/val")
+    train, test = read("imagenet100", tmp_path)
+    assert {"n054", "n007", "n894", "n512"} < set(train.classes)
+    assert (len(train), test.classes) == (100, train.classes)
+    assert len(read("imagenet1000", tmp_path).train.classes) == 1000

@@ -29,7 +29,7 @@ def test_the_clean_view_equals_torchvision(height, width):
 
 def test_random_crops_are_distributed_as_torchvisions():
     image, rng = Image.new("RGB", (64, 32)), np.random.default_rng(0)
-    ours = np.array([PILOT_VIEW._random_crop(image, rng).size for _ in range(1500)])
+    ours = np.array([image.crop(PILOT_VIEW.random_box(*image.size, rng)).size for _ in range(1500)])
     draw = transforms.RandomResizedCrop.get_params
     theirs = np.array([draw(image, (0.05, 1), (3 / 4, 4 / 3))[:1:-1] for _ in range(1500)])
     assert (ks_2samp(ours, theirs).pvalue > 0.01).all()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import digits, quick_settings, small_model
+from helpers import digits, quick_contract, small_model
 from toy_methods import GrowingAdapters, ReplayStream
 
 from cambium.methods import registry
@@ -21,4 +21,4 @@ def test_half_precision_features_agree_with_the_cpu():
 
 @pytest.mark.parametrize("method", [*registry.available(), GrowingAdapters, ReplayStream])
 def test_the_contract_holds_on_the_gpu(method):
-    check_method(method, quick_settings(method) if isinstance(method, str) else {}, device="cuda")
+    check_method(method, **quick_contract(method) if isinstance(method, str) else {}, device="cuda")

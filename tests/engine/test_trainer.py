@@ -178,3 +178,18 @@ def test_a_trained_vit_predicts_with_its_new_weights():
     assert not torch.allclose(before, after, atol=1e-2)
     assert_close(after, net.model(engine.batch(images).pixels), atol=1e-3, rtol=1e-3)
     assert_close(engine.features(images), before)
+
+
+def test_restarts_double_their_length_and_never_end_on_one():
+    def starts(epochs):
+        training = Training(schedule="restarts", lr=1, epochs=epochs)
+        return [epoch for epoch in range(epochs) if training.lr_at(epoch) == 1]
+
+    assert [starts(epochs) for epochs in (1, 7, 8, 15)] == [[0], [0, 1, 3], [0, 1, 3], [0, 1, 3, 7]]
+
+
+def test_a_long_gradient_is_clipped_as_a_whole():
+    weights = {name: nn.Parameter(torch.zeros(1)) for name in "ab"}
+    gradients = {"a": torch.tensor([3.0]), "b": torch.tensor([4.0])}
+    Optimiser(Training(clip_norm=1)).step(weights, gradients, lr=1)
+    assert [weight.item() for weight in weights.values()] == pytest.approx([-0.6, -0.8])

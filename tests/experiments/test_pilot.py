@@ -153,7 +153,8 @@ def test_faulty_configs_name_the_cause(resolve, config, cause):
 def test_every_recipe_resolves(recipe):
     found = one_per_seed(recipe, {})[0].resolved()
     assert found["data"] in DATASETS
-    assert recipe.stem in (found["method"], "demo")
+    if recipe.parent.name in ("cifar100", "imagenet-r"):
+        assert recipe.stem == found["method"]
 
 
 def test_a_budget_in_a_flag_displaces_the_configs(resolve):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import SMALL, digits, quick_settings, small_model
+from helpers import SMALL, digits, quick_contract, small_model
 from torch.testing import assert_close
 from toy_methods import GrowingAdapters, ReplayStream
 
@@ -12,7 +12,7 @@ from cambium.testing import check_method
 
 @pytest.mark.parametrize("method", registry.available())
 def test_every_method_keeps_the_contract(method):
-    check_method(method, quick_settings(method))
+    check_method(method, **quick_contract(method))
 
 
 @pytest.mark.parametrize("method", [GrowingAdapters, ReplayStream])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, digits, small_model
+from helpers import SMALL, declared, digits, small_model
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -20,13 +20,13 @@ from cambium.nets.splitting import split_last_block
 
 PINNED = json.loads((Path(__file__).parent / "pinned_losses.json").read_text())
 TRAINED = [name for name, m in registry.available().items() if "epochs" in m.Settings.model_fields]
+ON_IMAGENET, RESNET = ("finetune", "memo", "aper-finetune", "lucir", "lwm"), "scratch:cifar-resnet8"
 STAGES = [digits([0, 1], slice(4)), digits([2, 3, 4], slice(4))]
 
 
 def learnt(method, stages=2, backbone=SMALL["backbone"], **settings):
-    declared = registry.by_name(method).Settings.model_fields
     short = {"epochs": 1, "first_epochs": 1, "lr": 1e-4, "memory_per_class": 2}
-    settings = {key: value for key, value in short.items() if key in declared} | settings
+    settings = declared(method, **short, balanced_epochs=1, correction_epochs=2) | settings
     model = small_model(method, backbone=backbone, settings=settings, plan=(2, 5), device="cpu")
     for images in STAGES[:stages]:
         model.learn_stage(images)
@@ -135,14 +135,14 @@ def test_a_budget_that_is_given_replaces_the_default_kind():
     "method", [name for name in TRAINED if "vit" not in registry.by_name(name).needs]
 )
 def test_methods_that_need_no_vit_run_on_a_resnet(method, tmp_path):
-    model = learnt(method, backbone="resnet18.a1_in1k")
+    model = learnt(method, backbone="resnet18.a1_in1k" if method in ON_IMAGENET else RESNET)
     model.save(tmp_path)
     scores = cambium.load(tmp_path).scores(STAGES[0])
     assert scores["head"].shape == (8, 5)
     assert_close(scores, model.scores(STAGES[0]), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("backbone", [SMALL["backbone"], "resnet18.a1_in1k"])
+@pytest.mark.parametrize("backbone", [SMALL["backbone"], "resnet18.a1_in1k", RESNET])
 def test_trunk_and_tail_compose_to_the_net(backbone):
     backbone, pixels = small_model(backbone=backbone).engine.backbone, torch.randn(2, 3, 64, 64)
     trunk, tail = split_last_block(backbone)

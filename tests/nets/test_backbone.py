@@ -7,6 +7,7 @@ from helpers import TINY_VIT, digits, small_model
 from timm.models._hub import save_for_hf
 from torch.testing import assert_close
 
+import cambium
 from cambium import CambiumError
 from cambium.nets.backbone import Backbone
 
@@ -103,3 +104,20 @@ def test_unknown_backbones_say_what_to_do(weights_file):
 
 def test_a_bare_name_is_recorded_with_its_tag():
     assert Backbone.open("resnet18").description.hub_name == "resnet18.a1_in1k"
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [  # the usual counts, less the classifier
+        ("mlp-100-100", 88_600),
+        ("cifar-resnet18", 11_168_832),
+        ("cifar-resnet32", 466_256),
+    ],
+)
+def test_nets_from_scratch_have_their_usual_size_and_follow_the_seed(name, count):
+    backbones = [
+        cambium.Model(backbone=f"scratch:{name}", seed=seed).engine.backbone for seed in (1, 1, 2)
+    ]
+    assert sum(p.numel() for p in backbones[0].net.parameters()) == count
+    first, same, other = (backbone.description.fingerprint for backbone in backbones)
+    assert first == same != other

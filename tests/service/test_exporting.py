@@ -4,18 +4,22 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 from helpers import digits, learnt, noise, renamed
-from PIL import Image
 
 import cambium
 from cambium import CambiumError, View
+from cambium.data.objects import read_unlabelled
+from cambium.engine.loading import decode_batch
 from cambium.service.onnx_view import view_graph
 
 
 @pytest.mark.parametrize("shape", [(90, 61), (7, 9), (33, 700), (20, 20)])
 @pytest.mark.parametrize(
-    "changes", [{}, {"interpolation": "bilinear"}, {"interpolation": "nearest"}, {"squash": True}]
+    "changes",
+    [
+        *({}, {"interpolation": "bilinear"}, {"interpolation": "nearest"}),
+        *({"squash": True}, {"grey": True, "border": 2}),
+    ],
 )
 def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
     view = View(size=16, resize=21, mean=(0.4, 0.5, 0.6), std=(0.5, 1, 1), **changes)
@@ -23,7 +27,7 @@ def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
     graph = onnx.helper.make_model(view_graph(view), opset_imports=opsets, ir_version=10)
     image = noise(shape=(*shape, 3))
     (found,) = onnxruntime.InferenceSession(graph.SerializeToString()).run(None, {"image": image})
-    expected = view.normalise(torch.tensor(np.array(view.centre(Image.fromarray(image))))[None])
+    expected = view.normalise(decode_batch(read_unlabelled(image).with_view(view)))
     differences = np.abs(found - expected.numpy()) * 255
     assert differences.mean() < 0.1
     assert differences.max() < 2.01 or view.interpolation == "nearest"
@@ -35,6 +39,7 @@ def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
         {},
         {"method": "lda", "backbone": "resnet18.a1_in1k", "whole_frame": True},
         {"method": "dualprompt", "settings": {"epochs": 1}},
+        {"method": "derpp", "backbone": "scratch:mlp-32", "image_size": 8, "plan": (2, 5)},
     ],
 )
 def test_onnx_runtime_alone_gives_the_same_answers(options, tmp_path):
