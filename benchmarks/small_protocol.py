@@ -58,7 +58,7 @@ def main():
     print("|---|---|---|---|---|---|")
 
     def finished(method):
-        results = arguments.out / method / "results.json"
+        results = arguments.out / " ".join([method, *arguments.set]) / "results.json"
         if not results.exists():
             threads = max(1, os.cpu_count() // arguments.jobs)
             run(method, data, results.parent, threads, arguments.epochs, arguments.set)
