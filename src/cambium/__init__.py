@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cambium.methods.base import Method, StreamMethod
     from cambium.methods.registry import register
     from cambium.model import Model, Prediction, load
+    from cambium.report.ultrametric import plot_ultrametric, ultrametric
     from cambium.service.evaluating import calibrate, evaluate
     from cambium.service.exporting import export
     from cambium.service.history import history, info, purge, rollback
@@ -38,6 +39,7 @@ __all__ = [
     "learn",
     "load",
     "merge",
+    "plot_ultrametric",
     "purge",
     "register",
     "register_dataset",
@@ -45,6 +47,7 @@ __all__ = [
     "run",
     "run_seeds",
     "share",
+    "ultrametric",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -64,6 +67,7 @@ _HOMES = {
     "learn": "service.updating",
     "load": "model",
     "merge": "service.merging",
+    "plot_ultrametric": "report.ultrametric",
     "purge": "service.history",
     "register": "methods.registry",
     "register_dataset": "data.named",
@@ -71,6 +75,7 @@ _HOMES = {
     "run": "experiments.runner",
     "run_seeds": "experiments.runner",
     "share": "service.merging",
+    "ultrametric": "report.ultrametric",
 }
 
 

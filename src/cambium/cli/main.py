@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import cambium
-from cambium.cli import catalogue, learn, maintain, run, ship, use
+from cambium.cli import catalogue, learn, maintain, run, ship, ultrametric, use
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -26,6 +26,7 @@ for command in (
     *(catalogue.methods, catalogue.datasets, catalogue.cache),
 ):
     app.command()(command)
+app.command(context_settings=ultrametric.UNPARSED)(ultrametric.ultrametric)
 
 
 def _print_version(asked: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
@@ -25,7 +26,7 @@ class Training(Settings):
     """Images per optimiser step."""
     drop_last: bool = False
     """Leave out each epoch's last, smaller batch, unless it is the only one."""
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw", "adagrad"] = "sgd"
     """The optimiser."""
     lr: PositiveFloat = 0.01
     """The learning rate at the first epoch."""
@@ -95,11 +96,11 @@ class Optimiser(NamedTensors):
 
     @torch.no_grad()
     def step(
-        self, parameters: Mapping[str, nn.Parameter], gradients: Mapping[str, Tensor], lr: float
+        self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float
     ) -> None:
         """Parameters without a gradient stay as they are: no momentum, no decay."""
         settings, moved = self.settings, {name: parameters[name] for name in gradients}
-        tensors: list[Tensor] = list(moved.values())
+        tensors = list(moved.values())
         # Fused kernels pair values by their address.
         alike = [
             g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
@@ -120,6 +121,9 @@ class Optimiser(NamedTensors):
             momenta = state("momentum_buffer") if settings.momentum else [None] * len(alike)
             shared |= {"momentum": settings.momentum, "dampening": 0, "nesterov": False}
             sgd(tensors, alike, momenta, **shared)
+        elif settings.optimizer == "adagrad":
+            shared |= {"lr_decay": 0, "eps": 1e-10, "fused": tensors[0].is_cpu}
+            adagrad(tensors, alike, state("sum"), state("step"), **shared)
         else:
             shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
             shared |= {"decoupled_weight_decay": settings.optimizer == "adamw"}

@@ -65,7 +65,7 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         "name": os.fspath(options.data).removeprefix(PREFIX)
         if named
         else type(options.data).__name__,
-        "fingerprint": _fingerprint(train, test),
+        "fingerprint": fingerprint(train, test),
         "train_images": len(train),
         "test_images": len(test),
         "split": None if tests else {"test_share": options.test_share, "seed": options.split_seed},
@@ -75,7 +75,7 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
     return BenchmarkData(train, test, description)
 
 
-def _fingerprint(*sets: ImageSet) -> str:
+def fingerprint(*sets: ImageSet) -> str:
     """Of content, labels and order; not of file names."""
     digest = hashlib.sha256()
     for images in sets:

@@ -11,10 +11,11 @@ from cambium import progress, settings
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
-from cambium.engine.encoding import PRETRAINED, Encoder
+from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.errors import UnsuitableError
+from cambium.nets import kernels
 
 Need = Literal["vit", "stored-images", "boundaries", "plan", "new-classes"]
 """
@@ -86,6 +87,14 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def forward(self, inputs: Inputs) -> Scores:
         """(B, classes) by name. The first scores are the prediction; others are reported too."""
+
+    @torch.no_grad()
+    def scores_now(self, pixels: Tensor) -> Scores:
+        """`forward` for one batch that is on the device already, with no cache in between."""
+        backbone, encoders = self.engine.backbone, self.encoders().items()
+        with kernels.computing_in(self.engine.hardware.dtype):
+            inputs = {name: as_function(encoder, backbone)(pixels) for name, encoder in encoders}
+            return self(inputs | {"pixels": pixels} if self.reads_pixels else inputs)
 
     @property
     def output_count(self) -> int:

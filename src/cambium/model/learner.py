@@ -1,7 +1,7 @@
 """A method on an engine, with names for its classes: what a benchmark needs of a model."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -96,6 +96,13 @@ class Learner:
             starts = range(0, len(images), SCORE_ROWS)
             parts = [score(None, slice(start, start + SCORE_ROWS)) for start in starts]
         return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
+
+    def admit(self, wanted: Sequence[str]) -> None:
+        """Gives the new ones among these names a class, as a stage without images would."""
+        classes = self._extended(list(wanted))
+        if len(classes) > len(self.classes):
+            self.grow(Layout(len(self.totals), len(self.classes), len(classes), self.plan))
+            self.classes, self.totals = classes, [*self.totals, len(classes)]
 
     def make_room(self, wanted: list[str]) -> Tensor:
         """Gives each of these names a class, without photos if it is new. Returns their labels."""

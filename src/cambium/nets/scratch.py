@@ -43,16 +43,20 @@ def create(architecture: Architecture) -> Any:
     import timm
 
     if found := SMALL_RESNET.fullmatch(name):
-        return _small_resnet(int(found[1]), view.channels)
+        return small_resnet(int(found[1]), view.channels)
     sized: dict[str, Any] = (
         {"img_size": view.size} if registered(name)[1].get("fixed_input_size") else {}
     )
     return timm.create_model(name, num_classes=0, in_chans=view.channels, **sized)
 
 
-def _mlp(widths: list[int], batch_norm: bool, xavier: bool) -> nn.Module:
+def require_feasible(widths: list[int]) -> None:
     if sum(inputs * outputs for inputs, outputs in pairwise(widths)) > MOST_WEIGHTS:
         raise CambiumError(f"An MLP of widths {widths} exceeds the limit of a billion weights.")
+
+
+def _mlp(widths: list[int], batch_norm: bool, xavier: bool) -> nn.Module:
+    require_feasible(widths)
     model = nn.Sequential(nn.Flatten())
     for inputs, outputs in pairwise(widths):
         layer = nn.Linear(inputs, outputs)
@@ -63,7 +67,7 @@ def _mlp(widths: list[int], batch_norm: bool, xavier: bool) -> nn.Module:
     return model
 
 
-def _small_resnet(depth: int, channels: int) -> nn.Module:
+def small_resnet(depth: int, channels: int) -> nn.Module:
     """timm's, behind a 3x3 stem without stride or pooling."""
     from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 

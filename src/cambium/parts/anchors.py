@@ -27,13 +27,15 @@ class Anchor(nn.Module):
             self.weights.like(name, parameter).mul_(decay).add_(importance[name])
             self.places.like(name, parameter).copy_(parameter.detach())
 
-    def add(self, parameters: Tensors, importance: Tensors) -> None:
-        """A further anchor beside the earlier ones, at no further cost in time or memory.
+    def add(self, parameters: Tensors, importance: Tensors, decay: float = 1.0) -> None:
+        """A further anchor beside the earlier ones, which `decay` weakens, at no further cost.
 
         a (θ - x)² + b (θ - y)² = (a + b) (θ - m)² + a b (x - y)² / (a + b), with m their mean.
         """
+        self.rest *= decay
         for name, parameter in parameters.items():
             weight, place = self.weights.like(name, parameter), self.places.like(name, parameter)
+            weight *= decay
             share = (importance[name] / (weight + importance[name])).nan_to_num(nan=1.0)
             self.rest += (weight * share * (parameter.detach() - place).square()).sum()
             place.lerp_(parameter.detach(), share)

@@ -1,6 +1,5 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), from the authors' Python archives."""
 
-import pickle
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,14 +15,7 @@ from cambium.data.objects import read_pair
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
 from cambium.store.files import write_atomically
-
-ARRAY_PARTS = {
-    ("numpy", "ndarray"),
-    ("numpy", "dtype"),
-    ("numpy.core.multiarray", "_reconstruct"),
-    ("numpy.core.numeric", "_frombuffer"),
-    ("_codecs", "encode"),
-}
+from cambium.store.pickles import load_plain
 
 
 @dataclass(frozen=True)
@@ -89,19 +81,9 @@ class Cifar:
         return home / self.folder
 
 
-class _ArraysOnly(pickle.Unpickler):
-    """Builds arrays and plain data, and so runs no code that a file names."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module.replace("numpy._core", "numpy.core"), name) not in ARRAY_PARTS:
-            raise pickle.UnpicklingError(f"it names {module}.{name}")
-        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
-
-
 def _unpickle(path: Path) -> Any:
     try:
-        with path.open("rb") as file:
-            return _ArraysOnly(file, encoding="latin1").load()
+        return load_plain(path)
     except Exception as error:  # a damaged pickle can raise any type
         raise CambiumError(
             f"{path} is missing or damaged ({error}). Remove {path.parent} to download it again."

@@ -1,0 +1,71 @@
+"""A sequence of labels, as people keep one: a column of a table, a line, JSON or a NumPy file."""
+
+import csv
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cambium.data import names
+from cambium.data.tables import DELIMITERS, HEADER_LINES, HEADINGS
+from cambium.errors import CambiumError, suggestion
+
+MAX_BYTES = 2**28
+
+
+def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
+    """Labels are names, the last parts of nested names, or else positions in `classes`."""
+    if path.stat().st_size > MAX_BYTES:
+        raise CambiumError(f"{path} is larger than the limit for a sequence, 256 MiB.")
+    ends = [name.rpartition("/")[2] for name in classes]
+    known = {names.key(end): row for row, end in enumerate(ends) if ends.count(end) == 1}
+    known |= {names.key(name): row for row, name in enumerate(classes)}
+    entries = _entries(path, known)
+    keys = {entry: names.key(entry.replace("\\", "/")) for entry in dict.fromkeys(entries)}
+    if not keys:
+        raise CambiumError(f"{path} holds no labels.")
+    if not any(key in known for key in keys.values()):
+        known = {str(row): row for row in range(len(classes))}
+    for entry, key in keys.items():
+        if key not in known:
+            hint = suggestion(key, known) or f" They are {classes[0]!r} to {classes[-1]!r}."
+            place = entries.index(entry) + 1
+            raise CambiumError(
+                f"{path}: label {place}, {entry[:60]!r}, is none of the classes.{hint}"
+            )
+    rows = {entry: known[key] for entry, key in keys.items()}
+    return np.array([rows[entry] for entry in entries])
+
+
+def _entries(path: Path, known: dict[str, int]) -> list[str]:
+    try:
+        if path.suffix.lower() == ".npy":
+            return list(map(str, np.load(path).squeeze().tolist()))
+        text = path.read_text(encoding="utf-8-sig")
+        if text.lstrip().startswith("["):
+            return list(map(str, json.loads(text)))
+        return _cells(text.splitlines(), known)
+    except UnicodeDecodeError:
+        raise CambiumError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, TypeError, EOFError, RecursionError, csv.Error) as error:
+        raise CambiumError(f"{path} is not a sequence of labels: {error}") from None
+
+
+def _cells(lines: list[str], known: dict[str, int]) -> list[str]:
+    lines = [line for line in lines if line.strip(f" {DELIMITERS}")]
+    delimiter = max(DELIMITERS, key=lambda mark: sum(mark in line for line in lines[:100]))
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+    for start, row in enumerate(rows[:HEADER_LINES], 1):
+        for column, cell in enumerate(row):
+            if (
+                "".join(filter(str.isalnum, cell.casefold())) in HEADINGS["label"]
+                and names.key(cell) not in known
+            ):
+                return ["".join(below[column : column + 1]) for below in rows[start:]]
+    rows = [list(filter(None, row)) for row in rows]
+    if len(rows) == 1:
+        return rows[0] if len(rows[0]) > 1 else rows[0][0].split()
+    if any(len(row) > 1 for row in rows):
+        raise ValueError("it has several columns, and none is headed 'label'.")
+    return [cell for row in rows for cell in row]

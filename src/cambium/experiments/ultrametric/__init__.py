@@ -1,0 +1,1 @@
+"""The ultrametric benchmark: which timescales of a stream cause forgetting."""

@@ -1,0 +1,92 @@
+"""Any method that needs no boundaries, as the learner of the benchmark's streams."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cambium.engine.accumulating import Named
+from cambium.errors import CambiumError
+from cambium.experiments.ultrametric.examples import Examples
+from cambium.experiments.ultrametric.options import Options
+from cambium.experiments.ultrametric.protocol import ORIGINAL, Protocol, Replica
+from cambium.experiments.ultrametric.stack import MOMENTUM
+from cambium.experiments.ultrametric.training import Progress, Training
+from cambium.methods import registry
+from cambium.methods.base import Method, StreamMethod
+from cambium.model import Model
+from cambium.model.learner import Learner
+from cambium.model.streaming import Stream, require_streams
+from cambium.nets import scratch
+
+
+class MethodTraining(Training):
+    def __init__(self, protocol: Protocol, examples: Examples) -> None:
+        self.protocol, self.examples, self.initial = protocol, examples, {}
+        options = protocol.options
+        kind = registry.resolve(options.method)
+        require_streams(kind)
+        backbone = options.backbone or _usual_backbone(options)
+        own_view = examples.train.view if scratch.is_scratch(backbone) else None
+        self.model = Model(
+            kind,
+            backbone,
+            settings=_settings(kind, options),
+            preprocess=own_view,
+            image_size=options.image_size,
+            seed=options.seed,
+            device="cuda" if options.gpu else "cpu",
+            progress=False,
+        )
+        self.stream = Stream(self.model.engine, examples.train)
+
+    def untrained(self) -> np.ndarray:
+        return self._predict(self._fresh())
+
+    def train(self, replicas: list[Replica], checkpoint: Named | None = None) -> Iterator[Progress]:
+        protocol = self.protocol
+        # Where the order cannot matter, neither can the size of the batches.
+        cuts = [] if "order-independence" in self.model.method.offers else protocol.cuts
+        for replica in replicas:
+            learner = self._fresh()
+            for done, rows in enumerate(protocol.stream(replica).reshape(replica.strides, -1), 1):
+                for _ in self.stream.feed(learner, np.split(rows.astype(np.int64), cuts)):
+                    yield Progress((len(protocol.cuts) + 1) // (len(cuts) + 1))
+                if done == replica.strides or replica.block == ORIGINAL:
+                    yield Progress(0, {Replica(replica.block, done): self._predict(learner)}, {})
+
+    def _fresh(self) -> Learner:
+        """A net gets all its outputs at once, so that all replicas start from the same weights."""
+        method = self.model.method
+        learner = Learner(type(method), method.settings.model_dump(), self.model.engine)
+        if isinstance(method, StreamMethod):
+            learner.admit(self.examples.train.classes)
+        return learner
+
+    def _predict(self, learner: Learner) -> np.ndarray:
+        classes, test = self.examples.train.classes, self.examples.test
+        if not learner.classes:
+            return np.zeros(len(test), np.int64)
+        labels = np.array(list(map(classes.index, learner.classes)))
+        scores = next(iter(learner.scores(test).values())).numpy()
+        return np.sort(labels)[scores[:, labels.argsort()].argmax(1)]  # a tie ignores the order too
+
+
+def _usual_backbone(options: Options) -> str:
+    if options.nnarchi == "ResNet":
+        return f"{scratch.PREFIX}cifar-resnet{options.resnettype}"
+    if not options.hidden_sizes:
+        raise CambiumError("A method needs a --backbone, or at least one hidden layer.")
+    return scratch.PREFIX + "-".join(map(str, ["mlp", *options.hidden_sizes]))
+
+
+def _settings(kind: type[Method], options: Options) -> dict[str, Any]:
+    """The benchmark's flags, as far as the method has such settings, and then its own."""
+    flags = {"lr": options.lr, "optimizer": options.optimizer, "momentum": MOMENTUM}
+    flags |= {"batch_size": options.batch_sz, "memory_size": options.memory_sz}
+    known = {
+        name: value for name, value in flags.items() if value and name in kind.Settings.model_fields
+    }
+    if "batch_size" in options.settings:
+        raise CambiumError("The stream's batches are sized by --batch_sz.")
+    return known | options.settings

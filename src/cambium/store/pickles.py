@@ -1,0 +1,27 @@
+"""Reading other programs' pickles without running what they name."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+ARRAY_PARTS = {
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
+    ("numpy.core.multiarray", "_reconstruct"),
+    ("numpy.core.multiarray", "scalar"),
+    ("numpy.core.numeric", "_frombuffer"),
+    ("_codecs", "encode"),
+}
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module.replace("numpy._core", "numpy.core"), name) not in ARRAY_PARTS:
+            raise pickle.UnpicklingError(f"it names {module}.{name}")
+        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+
+
+def load_plain(path: Path) -> Any:
+    """Builds only arrays and plain data. A damaged file can raise any type of error."""
+    with path.open("rb") as file:
+        return _ArraysOnly(file, encoding="latin1").load()
