@@ -8,6 +8,9 @@ from cambium.errors import CambiumError, RejectedError
 if TYPE_CHECKING:
     from cambium.data.named import register_dataset
     from cambium.data.view import View
+    from cambium.experiments.challenge import challenge
+    from cambium.experiments.rl.agent import load_agent
+    from cambium.experiments.rl.runner import rl
     from cambium.experiments.runner import run, run_seeds
     from cambium.methods.base import Method, StreamMethod
     from cambium.methods.registry import register
@@ -30,6 +33,7 @@ __all__ = [
     "StreamMethod",
     "View",
     "calibrate",
+    "challenge",
     "editing",
     "evaluate",
     "export",
@@ -38,11 +42,13 @@ __all__ = [
     "info",
     "learn",
     "load",
+    "load_agent",
     "merge",
     "plot_ultrametric",
     "purge",
     "register",
     "register_dataset",
+    "rl",
     "rollback",
     "run",
     "run_seeds",
@@ -58,6 +64,7 @@ _HOMES = {
     "StreamMethod": "methods.base",
     "View": "data.view",
     "calibrate": "service.evaluating",
+    "challenge": "experiments.challenge",
     "editing": "service.updating",
     "evaluate": "service.evaluating",
     "export": "service.exporting",
@@ -66,11 +73,13 @@ _HOMES = {
     "info": "service.history",
     "learn": "service.updating",
     "load": "model",
+    "load_agent": "experiments.rl.agent",
     "merge": "service.merging",
     "plot_ultrametric": "report.ultrametric",
     "purge": "service.history",
     "register": "methods.registry",
     "register_dataset": "data.named",
+    "rl": "experiments.rl.runner",
     "rollback": "service.history",
     "run": "experiments.runner",
     "run_seeds": "experiments.runner",

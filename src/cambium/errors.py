@@ -1,7 +1,8 @@
 """Errors whose message is meant for the user, and helpers that word them."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,15 @@ class UnreadableImagesError(CambiumError):
             f"{len(self.faults)} of the images cannot be read:\n{listed}Repair or remove them, "
             "or leave them out with --skip-unreadable (in Python, skip_unreadable=True)."
         )
+
+
+@contextmanager
+def needs_extra(job: str, extra: str) -> Iterator[None]:
+    """Around the imports of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        raise CambiumError(f"{job} needs {error.name}: pip install 'cambium[{extra}]'") from error
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

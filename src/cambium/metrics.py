@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+SUPERVISED_SECONDS, REINFORCEMENT_SECONDS = (300, 3600), (1.5 * 3600, 12 * 3600)
+
 Percent = float | None
 Matrix = Sequence[Sequence[Percent]]
 """Row t holds the accuracy on each of the stages 0..t, after learning stage t."""
@@ -43,12 +45,15 @@ def evaluate(
     own = scores[np.arange(len(labels)), labels][:, None]
     beaten_by = (scores > own) | ((scores == own) & (np.arange(classes) < labels[:, None]))
     if domains is None:
-        stage_of = stage_of_classes(totals)
+        stage_of = np.searchsorted(totals, np.arange(classes), side="right")
         true_stage, predicted_stage = stage_of[labels], stage_of[predicted]
         right_in_stage = ~(beaten_by & (stage_of == true_stage[:, None])).any(1)
         strayed = percent(true_stage != predicted_stage)
-        pairs = np.bincount(true_stage * stages + predicted_stage, minlength=stages**2)
-        confusion = pairs.reshape(stages, stages).tolist()
+        # Across blurred boundaries, a class of a later stage can be predicted already.
+        pairs = np.bincount(
+            true_stage * (stages + 1) + predicted_stage, minlength=stages**2 + stages
+        )
+        confusion = pairs.reshape(stages, -1)[:, :stages].tolist()
     else:
         true_stage, right_in_stage, strayed, confusion = domains, right, None, []
     per_class = _grouped(right, labels, classes)
@@ -82,6 +87,17 @@ def backward_transfer(matrix: Matrix) -> Percent:
 
 def difference(first: Percent, second: Percent) -> Percent:
     return None if first is None or second is None else first - second
+
+
+def challenge_score(
+    online: float, final: float, seconds: float, span: tuple[float, float]
+) -> float:
+    """The CL score of the CVPR 2021 challenge, from performances in 0..1 and CPU time.
+
+    A run earns all of its last 0.3 at the start of `span`, and nothing at its end.
+    """
+    quick, slow = span
+    return 0.3 * online + 0.4 * final + 0.3 * min(1, max(0, (slow - seconds) / (slow - quick)))
 
 
 def mean(values: Iterable[Percent]) -> Percent:

@@ -14,7 +14,7 @@ from helpers import label_names, noise
 
 from cambium import CambiumError
 from cambium.data import named
-from cambium.data.downloads import md5_of
+from cambium.data.downloads import checksum_of
 from cambium.data.named import cifar, mnist
 from cambium.data.reading import read
 
@@ -37,7 +37,7 @@ def make_cifar(tmp_path, meta=None):
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(folder, folder.name)
     return dataclasses.replace(
-        cifar.CIFAR100, url=archive.as_uri(), md5=md5_of(archive), counts=(2, 3, 2)
+        cifar.CIFAR100, url=archive.as_uri(), md5=checksum_of(archive), counts=(2, 3, 2)
     )
 
 
@@ -52,7 +52,7 @@ def make_mnist(tmp_path):
     return dataclasses.replace(
         mnist.MNIST,
         mirrors=(f"{tmp_path.as_uri()}/gone/", f"{folder.as_uri()}/"),
-        md5s=tuple(map(md5_of, paths)),
+        md5s=tuple(map(checksum_of, paths)),
         first_labels=(5, 0, 4),
         counts=(3, 2),
     )

@@ -54,6 +54,14 @@ Assignments = Annotated[
     list[str] | None, text("KEY=VALUE", "A hyperparameter; see `cambium methods`.", "--set")
 ]
 
+# Of a benchmark.
+Seeds = Annotated[list[str] | None, text("S,...", f"One run per seed.  [default: {defaults.SEED}]")]
+Out = Annotated[Path | None, text("DIR", "[default: a new folder in runs/]")]
+Overwrite = Annotated[bool | None, flag("--overwrite", "Replace another run's results in --out.")]
+Plugins = Annotated[
+    list[Path] | None, text("FILE", "Python that registers your own parts.", "--plugin")
+]
+
 # How it is opened and run.
 OwnMethod = Annotated[str | None, text("FILE:CLASS", "The model's method, if it is not installed.")]
 Precision = Annotated[str | None, text("auto|fp32|bf16", "[default: auto, or the model's]")]

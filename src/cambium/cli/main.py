@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import cambium
-from cambium.cli import catalogue, learn, maintain, run, ship, ultrametric, use
+from cambium.cli import catalogue, learn, maintain, rl, run, ship, ultrametric, use
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,7 +20,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, run.diagnose, learn.learn, use.predict, use.evaluate, use.calibrate),
+    *(
+        run.run,
+        run.diagnose,
+        rl.rl,
+        rl.challenge,
+        learn.learn,
+        use.predict,
+        use.evaluate,
+        use.calibrate,
+    ),
     *(maintain.remove, maintain.rename, maintain.info, maintain.history, maintain.rollback),
     *(maintain.purge, ship.share, ship.merge, ship.export),
     *(catalogue.methods, catalogue.datasets, catalogue.cache),

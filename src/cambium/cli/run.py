@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from cambium import defaults
 from cambium.cli import flags
 from cambium.cli.flags import Format, text
 
@@ -34,9 +33,7 @@ def run(
     init_cls: Annotated[int | None, text("N", "Classes in the first stage.")] = None,
     increment: Annotated[int | None, text("N", "Classes in each later stage.")] = None,
     stage_sizes: Annotated[str | None, text("N,N,...", "Classes in each stage.")] = None,
-    seed: Annotated[
-        list[str] | None, text("S,...", f"One run per seed.  [default: {defaults.SEED}]")
-    ] = None,
+    seed: flags.Seeds = None,
     shuffle: Annotated[
         bool | None, Option(help="PILOT's class order for the seed (default), or the dataset's.")
     ] = None,
@@ -50,6 +47,14 @@ def run(
     ] = None,
     stages: Annotated[int | None, text("N", "Permutations or rotations.  [default: 20]")] = None,
     domain_order: Annotated[str | None, text("A,B,...", "Domains by name or index.")] = None,
+    boundaries: Annotated[
+        str | None, text("given|withheld|blurred", "Score each batch before it is learnt.")
+    ] = None,
+    blur: Annotated[
+        float | None, text("X", "The share of a stage that fades.  [default: 0.5]")
+    ] = None,
+    train_per_class: Annotated[int | None, text("N", "Use only so many training images.")] = None,
+    test_per_class: Annotated[int | None, text("N", "Use only so many test images.")] = None,
     test_every: Annotated[int | None, text("N", "Also test after every N updates.")] = None,
     reference: Annotated[
         Path | None, text("DIR", "A joint run, for intransigence; made there if need be.")
@@ -66,13 +71,9 @@ def run(
     micro_batch: flags.MicroBatch = None,
     cache: flags.Cache = None,
     progress: flags.Progress = None,
-    out: Annotated[Path | None, text("DIR", "[default: a new folder in runs/]")] = None,
-    overwrite: Annotated[
-        bool | None, Option("--overwrite", help="Replace another run's results in --out.")
-    ] = None,
-    plugins: Annotated[
-        list[Path] | None, text("FILE", "Python that registers your own parts.", "--plugin")
-    ] = None,
+    out: flags.Out = None,
+    overwrite: flags.Overwrite = None,
+    plugins: flags.Plugins = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the resolved settings, and load nothing.")
     ] = False,
@@ -100,6 +101,10 @@ def run(
         assert result.folder is not None
         results.append(result)
         plots.save_accuracy_plot(result, result.folder / PLOT)
+        if result.challenge:
+            from cambium.report import online
+
+            online.save_plot(result, result.folder / online.PLOT)
         if output is Format.JSON:
             print(result.to_json(indent=None))
         else:
@@ -116,10 +121,11 @@ def diagnose(
     """Show where and why a run lost accuracy."""
     from rich.console import Console
 
-    from cambium.experiments.run_folder import read_results
+    from cambium.experiments.results import Result
+    from cambium.experiments.run_folder import result_files
     from cambium.report import diagnosis, tables
 
-    for result in read_results(folder):
+    for result in map(Result.read, result_files(folder)):
         assert result.folder is not None
         print(tables.title(result), end="\n\n")
         Console().print(diagnosis.table(result))

@@ -13,21 +13,23 @@ from cambium.store.files import replacing
 TIMEOUT_SECONDS = 30
 
 
-def md5_of(path: Path) -> str:
-    """MD5 is what the datasets' authors publish."""
+def checksum_of(path: Path, kind: str = "MD5") -> str:
+    """MD5 is what most datasets' authors publish."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+        return hashlib.file_digest(
+            file, lambda: hashlib.new(kind, usedforsecurity=False)
+        ).hexdigest()
 
 
-def download(urls: Sequence[str], md5: str, target: Path) -> Path:
+def download(urls: Sequence[str], checksum: str, target: Path, kind: str = "MD5") -> Path:
     """Tries the mirrors in turn."""
     failures = []
     for url in urls:
         try:
             with replacing(target) as partial:
                 _fetch(url, partial)
-                if (found := md5_of(partial)) != md5:
-                    raise CambiumError(f"its MD5 is {found}, not {md5}")
+                if (found := checksum_of(partial, kind)) != checksum:
+                    raise CambiumError(f"its {kind} is {found}, not {checksum}")
             return target
         except (OSError, http.client.HTTPException, CambiumError) as error:
             failures.append(f"{url} ({error})")

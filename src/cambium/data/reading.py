@@ -9,12 +9,13 @@ from cambium.data.folders import read_folders
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_dataset, read_pair
 from cambium.data.splits import Splits
+from cambium.data.synbols_files import SUFFIXES, read_synbols
 from cambium.data.tables import read_table
 from cambium.errors import CambiumError, suggestion
 
 
 def read(data: Any, data_dir: Path | None = None) -> Splits:
-    """A dataset's name, a folder, a table, a torch dataset or a pair (images, labels)."""
+    """A dataset's name, a folder, a table, a Synbols file, a torch dataset or (images, labels)."""
     if isinstance(data, ImageSet):
         return Splits(data)
     if isinstance(data, Splits):
@@ -47,6 +48,8 @@ def _read_name_or_path(data: str | os.PathLike[str], data_dir: Path | None) -> S
         hint = suggestion(str(data).removeprefix(named.PREFIX), named.DATASETS)
         raise CambiumError(f"{os.fspath(data)!r} is no folder, table or named dataset.{hint}")
     try:
-        return read_folders(path) if path.is_dir() else read_table(path)
+        if path.is_dir():
+            return read_folders(path)
+        return read_synbols(path) if path.suffix.lower() in SUFFIXES else read_table(path)
     except OSError as error:
         raise CambiumError(f"Cannot read {error.filename}: {error.strerror}.") from error

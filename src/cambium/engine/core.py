@@ -1,6 +1,6 @@
 """What a method is given to work with."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Self
@@ -28,6 +28,7 @@ GROUP_VALUES = 2**17
 
 Loader = Callable[..., Iterator[Batch]]
 """From arrays of rows, and keys that decide the augmentation, to their batches."""
+Preview = Callable[[ImageSet, Batch | None], None]
 
 
 class Engine:
@@ -51,8 +52,11 @@ class Engine:
         self.stage = 0
         self._positions: dict[tuple[int | str, ...], randomness.Positions] = {}
         self.history = History()
-        self.onlooker: Callable[[str, int], None] | None = None
-        """A benchmark's, told the phase and the epoch after each update. It changes nothing."""
+        # A benchmark's ways to watch. Neither changes anything, and no method sets them.
+        self.preview: Preview | None = None
+        """Is shown each batch of a first epoch before it is learnt."""
+        self.onlooker: Callable[[str, int, Mapping[str, Tensor]], None] | None = None
+        """Is told the phase, the epoch and the loss terms after each update."""
         self.features = Features(backbone, hardware, self.workers, cache, progress)
         self.screen = Screen(self.workers, cache, progress)
 

@@ -78,6 +78,7 @@ class Features:
     ) -> None:
         self.backbone, self.hardware, self.workers = backbone, hardware, workers
         self.on_disk, self.shown = on_disk and not is_users_own(backbone.name), shown
+        self.remembers = True
         self.encoded = 0  # images that went through an encoder, as opposed to being found
         self._pretrained: dict[tuple[Pretrained, View], FeatureTable] = {}
         self._modules = weakref.WeakKeyDictionary[nn.Module, _Remembered]()
@@ -88,7 +89,8 @@ class Features:
         """float32 (N, ...) on the CPU, under the clean view."""
         if images.view.augmented or not len(images):
             raise ValueError("Features need at least one image, under a view without augmentation.")
-        if not remember or isinstance(encoder, MLP):  # an MLP is faster than looking an image up
+        # An MLP is faster than looking an image up.
+        if not (remember and self.remembers) or isinstance(encoder, MLP):
             return self._encode(images, encoder, None)
         ids, table = images.ids, self._table(encoder, images.view)
         parts = table.find(ids)
@@ -109,6 +111,15 @@ class Features:
         for positions, rows in parts:
             features[torch.from_numpy(np.array(positions))] = rows
         return features
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """For images that will not come again: the tables would grow with an endless stream."""
+        self.remembers, self.shown, shown = False, False, self.shown
+        try:
+            yield
+        finally:
+            self.remembers, self.shown = True, shown
 
     def _encode(self, images: ImageSet, encoder: Encoder, table: FeatureTable | None) -> Tensor:
         function = as_function(encoder, self.backbone)

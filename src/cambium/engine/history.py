@@ -19,15 +19,20 @@ class History:
             total, count = sums.get(name) or (value.new_zeros((), dtype=torch.float32), 0)
             sums[name] = (total.add_(value, alpha=images), count + images)
 
-    def of_stage(self, stage: int) -> list[dict[str, Any]]:
+    def of_stage(self, stage: int | None = None) -> list[dict[str, Any]]:
+        """Without `stage`, of all together: a stream's stages are only arrivals of classes."""
+        found: dict[tuple[str, int], dict[str, tuple[float, int]]] = {}
+        for (index, phase, epoch), sums in self._epochs.items():
+            for name, (total, count) in sums.items() if stage in (None, index) else ():
+                before = found.setdefault((phase, epoch), {}).get(name, (0.0, 0))
+                found[phase, epoch][name] = (before[0] + float(total), before[1] + count)
         return [
             {
                 "phase": phase,
                 "epoch": epoch,
-                "losses": {name: float(total) / count for name, (total, count) in sums.items()},
+                "losses": {n: t / count for n, (t, count) in sums.items()},
             }
-            for (index, phase, epoch), sums in self._epochs.items()
-            if index == stage
+            for (phase, epoch), sums in found.items()
         ]
 
     def clear(self) -> None:

@@ -14,6 +14,7 @@ from torch.optim.sgd import sgd
 from cambium.engine.state import NamedTensors
 from cambium.settings import Settings
 
+Optimizer = Literal["sgd", "adam", "adamw", "adagrad"]
 Schedule = Literal["constant", "step", "cosine", "restarts"]
 
 
@@ -26,7 +27,7 @@ class Training(Settings):
     """Images per optimiser step."""
     drop_last: bool = False
     """Leave out each epoch's last, smaller batch, unless it is the only one."""
-    optimizer: Literal["sgd", "adam", "adamw", "adagrad"] = "sgd"
+    optimizer: Optimizer = "sgd"
     """The optimiser."""
     lr: PositiveFloat = 0.01
     """The learning rate at the first epoch."""

@@ -69,6 +69,8 @@ class Trainer:
                 rows = rows[: math.ceil(count / settings.batch_size)]
                 for position, batch in enumerate(load(rows, self.phase, epoch)):
                     self.epoch, self.position = epoch, position
+                    if engine.preview and not epoch:
+                        engine.preview(batch.images, batch)
                     yield batch
                     advance(len(batch))
 
@@ -92,7 +94,7 @@ class Trainer:
             (engine.stage, self.phase, self.epoch), gradients.terms, gradients.images
         )
         if engine.onlooker:
-            engine.onlooker(self.phase, self.epoch)
+            engine.onlooker(self.phase, self.epoch, gradients.terms)
 
     def steps(
         self, loss: Loss, images: ImageSet | Batch, prepare: Callable[[Batch], Batch] | None = None

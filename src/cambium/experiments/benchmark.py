@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from cambium.experiments.options import RunOptions
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Result, StageResult
 from cambium.experiments.run_folder import MODEL, RunFolder
+from cambium.experiments.teaching import Lesson
 from cambium.methods import registry
 from cambium.methods.base import Method, Scores
 from cambium.model import Model
@@ -34,6 +36,7 @@ class Benchmark:
         self, options: RunOptions, model: Model, data: BenchmarkData, started: float
     ) -> None:
         self.model, self.started, self.test_every = model, started, options.test_every
+        self.boundaries = options.boundaries
         self.reference: Result | None = None
         method, engine = model.method, model.engine
         self.scenario = scenarios.build(options, data, engine.view)
@@ -49,6 +52,7 @@ class Benchmark:
             "data": data.description,
             "seed": options.seed,
             **self.scenario.description(),
+            **options.model_dump(include={"boundaries", "blur"}, exclude_none=True),
             "machine": machine.describe(engine),
         }
 
@@ -81,7 +85,7 @@ class Benchmark:
         )
         result = result.against(self.reference) if self.reference else result
         if folder:
-            allowed = scenario.allowed(scores, np.arange(len(scores)), len(stages) - 1)
+            allowed = scenario.allowed(scores, scenario.test_stages, len(stages) - 1)
             folder.finish(self.model, result, scenario.test, allowed)
         return result
 
@@ -89,39 +93,43 @@ class Benchmark:
         stages = folder.stages_done()
         if stages:
             self.model = reopen(folder.checkpoint / MODEL, self.model)
-            done, count = len(self.model.totals), len(self.scenario.totals)
-            log.warning("Resuming after stage %d of %d.", done, count)
-        return stages[: len(self.model.totals)]
+            log.warning("Resuming after stage %d of %d.", len(stages), len(self.scenario.totals))
+        return stages
 
     def _stage(self, index: int, prober: Prober) -> tuple[StageResult, metrics.Evaluation, Tensor]:
-        model, scenario = self.model, self.scenario
-        known, train, rows = len(model.classes), scenario.train(index), scenario.tested(0, index)
-        start = time.perf_counter()
+        model, scenario, rows = self.model, self.scenario, self.scenario.tested(0, index)
+        known, total = [0, *scenario.totals][index : index + 2]
+        lesson = Lesson(prober, index, self.boundaries)
+        start, cpu_start = time.perf_counter(), time.process_time()
         forward_transfer = prober.forward_transfer(index)
         before = time.perf_counter()
-        with prober.watching(index) as probes:
-            model.learn_stage(train)
+        online = lesson.give()
         learning = time.perf_counter() - before - prober.seconds
-        test, total = scenario.test.subset(rows), scenario.totals[index]
-        heads = _all_scores(model, test) if len(test) else {"head": torch.empty(0, total)}
+        test, heads = scenario.test.subset(rows), {"head": torch.empty(len(rows), 0)}
+        if len(test) and model.classes:
+            heads = {n: scenario.arranged(s, model) for n, s in _all_scores(model, test).items()}
         main, *others = heads
         evaluation = scenario.evaluate(heads[main], rows, index)
         accuracies = {head: scenario.evaluate(heads[head], rows, index).top1 for head in others}
         if scenario.kind == "task":
-            accuracies[WITHOUT_TASK] = metrics.percent(heads[main].argmax(1).numpy() == test.labels)
+            accuracies[WITHOUT_TASK] = (
+                replace(scenario, kind="class").evaluate(heads[main], rows, index).top1
+            )
         stage = StageResult.of(
             evaluation,
-            classes=model.classes[known:],
+            classes=scenario.classes[known:total],
             domain=scenario.domains and scenario.domains[index],
             seen=total,
-            train_images=len(train),
+            train_images=len(lesson.images),
             test_images=len(test),
-            during=probes,
+            during=prober.probes,
+            online=online,
             forward_transfer=forward_transfer,
             other_heads=accuracies,
-            history=model.engine.history.of_stage(index),
+            history=model.engine.history.of_stage(),
             learn_seconds=learning,
             test_seconds=time.perf_counter() - start - learning,
+            cpu_seconds=time.process_time() - cpu_start,
         )
         return stage, evaluation, heads[main]
 

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cambium.data.domains import read_domains
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
@@ -17,6 +19,7 @@ from cambium.data.splits import Splits, stratified_split
 from cambium.engine.screening import Screen
 from cambium.errors import CambiumError, some
 from cambium.experiments.options import RunOptions
+from cambium.parts.exemplars import rows_by_class
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +52,17 @@ def _domains(data: Any) -> Splits:
 
 
 def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkData:
-    sets = [images for images in listed if images is not None]
+    limits = (options.train_per_class, options.test_per_class) if listed.test else (None, None)
+    sets = [
+        _first(each, most) for each, most in zip(listed, limits, strict=True) if each is not None
+    ]
     (train, *tests), skipped = screen(*sets, skip=options.skip_unreadable)
     train = train.numbered_as([train.classes[label] for label in train.present])
     if tests:
         test = tests[0].numbered_as(train.classes)
     else:
         train, test = stratified_split(train, options.test_share, options.split_seed)
+        train, test = _first(train, options.train_per_class), _first(test, options.test_per_class)
     if not len(test):
         raise CambiumError("No image is left for testing: every class has only one.")
     if untested := sorted(set(train.present) - set(test.present)):
@@ -73,6 +80,14 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         **_duplicates(train, test),
     }
     return BenchmarkData(train, test, description)
+
+
+def _first(images: ImageSet, most: int | None) -> ImageSet:
+    if most is None or not len(images):
+        return images
+    return images.subset(
+        np.sort(np.concatenate([rows[:most] for rows in rows_by_class(images.labels)]))
+    )
 
 
 def fingerprint(*sets: ImageSet) -> str:

@@ -6,12 +6,15 @@ import tomllib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cambium import defaults
 from cambium.errors import CambiumError
 from cambium.experiments import pilot
 from cambium.experiments.options import RunOptions
+from cambium.settings import Settings
+
+Options = TypeVar("Options", bound=Settings)
 
 MAX_BYTES = 2**20
 MOST_EXTENDED = 8
@@ -19,31 +22,40 @@ MOST_EXTENDED = 8
 ALTERNATIVES = (
     ({"stage_sizes"}, {"init_cls", "increment"}),
     ({"memory_size"}, {"memory_per_class"}),
+    ({"tasks"}, {"vary", "attributes", "stages"}),
 )
 
 
 def one_per_seed(
     config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
 ) -> list[RunOptions]:
-    """`overrides` take precedence over the config. `seed` may be a list in either."""
-    values = _read(Path(config), overrides) if config else {}
-    values = _merged(values, overrides)
+    values = merged(config, overrides)
     if isinstance(values.get("backbone"), os.PathLike):
         values["backbone"] = os.fspath(values["backbone"])
+    return for_each_seed(RunOptions, values)
+
+
+def merged(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` take precedence over the config."""
+    return _merged(_read(Path(config), overrides) if config else {}, overrides)
+
+
+def for_each_seed(kind: type[Options], values: dict[str, Any]) -> list[Options]:
+    """`seed` may be a list."""
     seed = values.get("seed", defaults.SEED)
     seeds = list(seed) if isinstance(seed, list | tuple | range) else [seed]
-    runs = [RunOptions.parse(values | {"seed": each}, "A run") for each in seeds]
-    if not runs or len({run.seed for run in runs}) < len(runs):
+    runs = [kind.parse(values | {"seed": each}, "A run") for each in seeds]
+    if not runs or len({dict(run)["seed"] for run in runs}) < len(runs):
         raise CambiumError(f"Give one or more different seeds, not {seeds}.")
     return runs
 
 
 def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    merged = _overridden(values, overrides)
-    for table in ("settings", "view"):
+    both = _overridden(values, overrides)
+    for table in ("settings", "view", "ppo"):
         if isinstance(values.get(table), dict) and isinstance(overrides.get(table), Mapping):
-            merged[table] = _overridden(values[table], overrides[table])
-    return merged
+            both[table] = _overridden(values[table], overrides[table])
+    return both
 
 
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

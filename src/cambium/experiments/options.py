@@ -10,6 +10,7 @@ from cambium.engine.hardware import Hardware
 from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.model.options import ModelOptions
+from cambium.model.streaming import require_online
 
 
 class RunOptions(ModelOptions):
@@ -45,6 +46,14 @@ class RunOptions(ModelOptions):
     """Order the classes as PILOT does for the seed; otherwise keep the dataset's order."""
     class_order: tuple[str | int, ...] | None = Field(None, min_length=1)
     """The classes to learn, in order, by name or by index."""
+    train_per_class: PositiveInt | None = None
+    """Use only each class's first so many training images."""
+    test_per_class: PositiveInt | None = None
+    """The same for the test images."""
+    boundaries: Literal["given", "withheld", "blurred"] | None = None
+    """Score each batch before it is learnt. Whether the method is told where a stage ends."""
+    blur: float | None = Field(None, gt=0, le=1)
+    """The share of a stage over which it fades into the next; by default half."""
     test_every: PositiveInt | None = None
     """Also record each class's test accuracy after every so many updates."""
     reference: Path | None = None
@@ -77,6 +86,12 @@ class RunOptions(ModelOptions):
                 raise ValueError(f"{name} does not apply to {kind}")
         return self
 
+    @model_validator(mode="after")
+    def _blur_is_asked_for(self) -> Self:
+        if self.blur and self.boundaries != "blurred":
+            raise ValueError("blur applies to blurred boundaries")
+        return self
+
     @property
     def reads_domains(self) -> bool:
         return self.scenario == "domain" and self.domains in (None, "folders")
@@ -90,6 +105,8 @@ class RunOptions(ModelOptions):
             plugins.import_file(path)
         method = registry.resolve(self.method)
         self.settings_for(method)
+        if self.boundaries:
+            require_online(method, self.boundaries == "given")
         return method
 
     def resolved(self) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -24,63 +22,75 @@ log = logging.getLogger(__name__)
 class Prober:
     def __init__(self, model: Model, scenario: Scenario, every: int | None) -> None:
         self.model, self.scenario, self.every = model, scenario, every
-        self.seconds = 0.0  # spent in the middle of the latest stage
+        self.probes: list[Probe] = []
+        self.updates, self.seconds = 0, 0.0  # both of the latest stage
 
     def forward_transfer(self, index: int) -> Percent:
         """Before the stage is learnt: the model's accuracy on it, less the untrained net's."""
-        scenario, rows = self.scenario, self.scenario.tested(index, index)
-        if not index or not len(rows):
+        scenario, method, rows = (
+            self.scenario,
+            self.model.method,
+            self.scenario.tested(index, index),
+        )
+        total = scenario.totals[index]
+        if (
+            not index
+            or not len(rows)
+            or self.model.classes != scenario.classes[: len(self.model.classes)]
+        ):
             return None
-        if scenario.totals[index] == len(self.model.classes):
-            scores = next(iter(self.model.scores(scenario.test.subset(rows)).values()))
-        elif self.model.method.output_count >= scenario.totals[index]:
-            scores = self._outputs(self.model.method, rows)
+        if total <= len(self.model.classes):
+            scores = self._predicted(rows)
+        elif total <= method.output_count:
+            scores = self._outputs(method, rows)
         else:
             return None
-        untrained: Percent = 100 / scenario.totals[index]  # where nothing exists before learning
-        if (
-            self.model.method.output_count
-            and self._untrained.output_count >= scenario.totals[index]
-        ):
-            untrained = scenario.evaluate(self._outputs(self._untrained, rows), rows, index).top1
-        return metrics.difference(scenario.evaluate(scores, rows, index).top1, untrained)
+        untrained: Percent = 100 / total  # where nothing exists before learning
+        if method.output_count and self._untrained.output_count >= total:
+            first = self._outputs(self._untrained, rows)[:, :total]
+            untrained = scenario.evaluate(first, rows, index).top1
+        return metrics.difference(scenario.evaluate(scores[:, :total], rows, index).top1, untrained)
 
-    @contextmanager
-    def watching(self, index: int) -> Iterator[list[Probe]]:
-        """Fills the list while the block learns the stage."""
-        method, rows = self.model.method, self.scenario.tested(0, index)
-        probes: list[Probe] = []
-        updates, self.seconds = 0, 0.0
+    def start(self) -> None:
+        self.probes, self.updates, self.seconds = [], 0, 0.0
 
-        def look(phase: str, epoch: int) -> None:
-            nonlocal updates
-            updates += 1
-            if self.every and updates % self.every == 0 and method.output_count:
-                start = time.perf_counter()
-                found = self.scenario.evaluate(self._outputs(method, rows), rows, index)
-                facts = {"top1": found.top1, "per_class": found.per_class}
-                probes.append(
-                    Probe.model_validate(
-                        {"phase": phase, "epoch": epoch, "update": updates} | facts
-                    )
-                )
-                self.seconds += time.perf_counter() - start
-
-        method.engine.onlooker = look if self.every and len(rows) else None
-        try:
-            yield probes
-        finally:
-            method.engine.onlooker = None
-        if self.every and not index and not method.output_count:
+    def updated(self, index: int, phase: str, epoch: int, settled: bool = False) -> None:
+        """After each update. `settled` says that the model can predict as it usually does."""
+        self.updates += 1
+        if not self.every or self.updates % self.every:
+            return
+        start, method, rows = time.perf_counter(), self.model.method, self.scenario.tested(0, index)
+        if not (settled or method.output_count):
             log.warning("%s can be tested only after each stage.", method.name)
+            self.every = None
+        elif len(rows):
+            if settled:
+                scores = self.scenario.arranged(self._predicted(rows), self.model)
+            else:
+                scores = self._outputs(method, rows)[:, : self.scenario.totals[index]]
+            found = self.scenario.evaluate(scores, rows, index)
+            self.probes.append(
+                Probe(
+                    phase=phase,
+                    epoch=epoch,
+                    update=self.updates,
+                    top1=found.top1,
+                    per_class=found.per_class,
+                )
+            )
+        self.seconds += time.perf_counter() - start
 
     @cached_property
     def _untrained(self) -> Method:
         """The method as it was before its first update: its first weights follow from the seed."""
-        model = self.model
+        model, stage = self.model, self.model.engine.stage
         twin = Learner(type(model.method), model.method.settings.model_dump(), model.engine)
         twin.grow(Layout(0, 0, self.scenario.totals[0], model.plan))
+        model.engine.stage = stage
         return twin.method
+
+    def _predicted(self, rows: np.ndarray) -> Tensor:
+        return next(iter(self.model.scores(self.scenario.test.subset(rows)).values()))
 
     def _outputs(self, method: Method, rows: np.ndarray) -> Tensor:
         return method.outputs(self.scenario.test.subset(rows).with_view(method.engine.view))

@@ -26,6 +26,36 @@ class Probe(BaseModel):
     per_class: list[Percent]
 
 
+class Online(BaseModel):
+    """Of the predictions that were made before each image was first learnt."""
+
+    accuracy: Percent
+    curve: list[float]
+    """That accuracy in equal parts of the stage's first pass."""
+    losses: dict[str, list[float]]
+    """Each loss term in equal parts of the updates that had it."""
+
+
+class Challenge(BaseModel):
+    """The figures of the CVPR 2021 challenge. Performances are unweighted means over stages."""
+
+    online: float
+    final: float
+    cpu_seconds: float
+    score: float
+
+    @classmethod
+    def of(cls, stages: list["StageResult"]) -> Self | None:
+        online = metrics.mean(stage.online.accuracy for stage in stages if stage.online)
+        final, seconds = metrics.mean(stages[-1].by_stage), sum(s.cpu_seconds or 0 for s in stages)
+        if online is None or final is None:
+            return None
+        score = metrics.challenge_score(
+            online / 100, final / 100, seconds, metrics.SUPERVISED_SECONDS
+        )
+        return cls(online=online, final=final, cpu_seconds=seconds, score=score)
+
+
 class StageResult(BaseModel):
     classes: list[str]
     """The new ones."""
@@ -44,6 +74,7 @@ class StageResult(BaseModel):
     per_class: list[Percent] = []
     """In the order in which the classes arrive."""
     during: list[Probe] = []
+    online: Online | None = None
     forward_transfer: Percent = None
     intransigence: Percent = None
     other_heads: dict[str, Percent]
@@ -51,6 +82,7 @@ class StageResult(BaseModel):
     history: list[dict[str, Any]]
     learn_seconds: float
     test_seconds: float
+    cpu_seconds: float | None = None
 
     @classmethod
     def of(cls, evaluation: Evaluation, **facts: Any) -> Self:
@@ -78,6 +110,7 @@ class Result(BaseModel):
     inter_task_confusion: Percent
     per_class_mean: Percent
     other_heads: dict[str, Summary]
+    challenge: Challenge | None = None
     seconds: float
     peak_memory_mb: float | None
     peak_gpu_memory_mb: float | None
@@ -106,6 +139,7 @@ class Result(BaseModel):
                 head: Summary.of([stage.other_heads.get(head) for stage in stages])
                 for head in stages[-1].other_heads
             },
+            challenge=Challenge.of(stages),
             stages=stages,
             accuracy_matrix=[[*row, *[None] * (len(stages) - len(row))] for row in matrix],
             stage_confusion=last.stage_confusion,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from cambium.errors import CambiumError, some
 from cambium.experiments.results import Result, StageResult
 from cambium.model import Model
 from cambium.store import fingerprints, versions
-from cambium.store.files import write_atomically
+from cambium.store.files import exclusively, write_atomically
 from cambium.store.spreadsheets import as_csv
 
 RESULTS, PREDICTIONS, PLOT, MODEL = "results.json", "predictions.csv", "accuracy.png", "model"
@@ -33,14 +32,14 @@ def is_finished(path: Path) -> bool:
     return (path / RESULTS).exists() and not (path / CHECKPOINT).exists()
 
 
-def read_results(path: Path) -> list[Result]:
+def result_files(path: Path) -> list[Path]:
     """Of a run's folder, its `results.json`, or a folder of seeds."""
-    files = (
+    found = (
         [path] if path.is_file() else [*path.glob(RESULTS), *sorted(path.glob(f"seed-*/{RESULTS}"))]
     )
-    if not files:
+    if not found:
         raise CambiumError(f"There is no finished run in {path}.")
-    return [Result.read(file) for file in files]
+    return found
 
 
 class Progress(BaseModel):
@@ -57,14 +56,7 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, overwrite: bool) -> Iterator[None]:
         """Keeps other runs out. Another experiment's files stay unless `overwrite` is set."""
-        if self.path.is_file():
-            raise CambiumError(f"{self.path} is a file; results go into a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise CambiumError(f"Another run is writing to {self.path}.") from None
-        with lock:
+        with exclusively(self.path):
             if not overwrite:
                 self._require_ours()
             versions.require_writable(self.path / MODEL)
@@ -82,13 +74,18 @@ class RunFolder:
         return None
 
     def stages_done(self) -> list[StageResult]:
-        progress = self._read_progress()
-        return progress.stages if progress and versions.versions(self.checkpoint / MODEL) else []
+        """As far as the checkpoint's model has come, which its version's note says."""
+        progress, saved = self._read_progress(), versions.versions(self.checkpoint / MODEL)
+        if not (progress and saved):
+            return []
+        return progress.stages[
+            : int(versions.read_manifest(self.checkpoint / MODEL, saved[-1]).note)
+        ]
 
     def save_stage(self, model: Model, stages: list[StageResult]) -> None:
         """The stages go first, so the checkpoint's model is never ahead of them."""
         self._write_progress(stages)
-        model.save(self.checkpoint / MODEL, keep=1, overwrite=True)
+        model.save(self.checkpoint / MODEL, keep=1, note=str(len(stages)), overwrite=True)
 
     def finish(self, model: Model, result: Result, test: ImageSet, scores: Tensor) -> None:
         """`results.json` goes last: with it the run is complete."""

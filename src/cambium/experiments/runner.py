@@ -80,7 +80,8 @@ def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkD
             del shared["softmax"]  # classes of different stages would never meet
         model = Model(REFERENCE, **options.model_copy(update={"settings": shared}).for_model())
         log.warning("Running %s in %s first, as the reference.", REFERENCE, path)
-        joint = Benchmark(options, model, data, time.perf_counter())
+        whole = options.model_copy(update={"boundaries": None, "blur": None, "test_every": None})
+        joint = Benchmark(whole, model, data, time.perf_counter())
         folder = RunFolder(path, joint.settings)
         with folder.claimed(overwrite=False):
             joint.run(folder)

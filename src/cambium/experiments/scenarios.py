@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cambium import metrics
@@ -22,8 +23,10 @@ from cambium.errors import CambiumError
 from cambium.experiments import ordering
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.options import RunOptions
+from cambium.model.learner import Learner
 
 USUAL_STAGES = 20  # of Permuted and Rotated MNIST, since Lopez-Paz and Ranzato, 2017
+USUAL_BLUR = 0.5
 
 
 @dataclass(frozen=True)
@@ -50,20 +53,46 @@ class Scenario:
         """The positions of the test images of these stages, the last included."""
         return np.flatnonzero((self.test_stages >= first) & (self.test_stages <= last))
 
-    def allowed(self, scores: Tensor, rows: np.ndarray, stage: int) -> Tensor:
-        """A model's scores for these test images, with -inf for each class that is ruled out."""
-        width = len(self.classes) if self.domains else self.totals[stage]
+    def allowed(self, scores: Tensor, stages: np.ndarray, stage: int) -> Tensor:
+        """Scores of images from these stages, with -inf for each class that is ruled out."""
+        width = len(self.classes) if self.domains else max(scores.shape[1], self.totals[stage])
         found = scores.new_full((len(scores), width), -np.inf)
-        found[:, : min(scores.shape[1], self.totals[stage])] = scores[:, : self.totals[stage]]
+        found[:, : scores.shape[1]] = scores
         if self.kind == "task":
-            own = self.test_stages[rows, None] == metrics.stage_of_classes(self.totals[: stage + 1])
-            found.numpy()[~own] = -np.inf
+            found.numpy()[
+                stages[:, None] != metrics.stage_of_classes(self.totals)[:width]
+            ] = -np.inf
         return found
 
     def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Evaluation:
-        allowed, totals = self.allowed(scores, rows, stage).numpy(), self.totals[: stage + 1]
-        in_domain = self.test_stages[rows] if self.domains else None
-        return metrics.evaluate(allowed, self.test.labels[rows], totals, in_domain)
+        """`rows` are the positions of test images."""
+        stages, totals = self.test_stages[rows], self.totals[: stage + 1]
+        allowed = self.allowed(scores, stages, stage).numpy()
+        return metrics.evaluate(
+            allowed, self.test.labels[rows], totals, stages if self.domains else None
+        )
+
+    def arranged(self, scores: Tensor, model: Learner) -> Tensor:
+        """The model's columns in the order of `classes`. In a stream they come in another."""
+        labels = model.labels_of(self.classes)
+        labels = labels[: np.flatnonzero(labels >= 0).max(initial=-1) + 1]
+        return scores[:, labels].masked_fill_(torch.from_numpy(labels < 0), -np.inf)
+
+    def blurred(self, share: float, seed: int) -> Self:
+        """Each image's moment in the stream moves by up to half that share of a stage."""
+        last, unblurred = len(self.totals) - 1, lru_cache(3)(self.train)
+
+        def of_stage(index: int) -> ImageSet:
+            near = range(max(0, index - 1), min(last, index + 1) + 1)
+            parts, times = list(map(unblurred, near)), []
+            for stage, images in zip(near, parts, strict=True):
+                own, moved = randomness.generator(seed, "blur", stage).random((2, len(images)))
+                times.append(stage + own + share * (moved - 0.5))
+            moments = np.concatenate(times)
+            rows = np.flatnonzero(np.floor(moments).clip(0, last) == index)
+            return sum(parts[1:], parts[0]).subset(rows[moments[rows].argsort()])
+
+        return replace(self, train=of_stage)
 
 
 def build(options: RunOptions, data: BenchmarkData, view: View) -> Scenario:
@@ -77,6 +106,8 @@ def build(options: RunOptions, data: BenchmarkData, view: View) -> Scenario:
         found = _by_folder(options, data)
     if not len(found.test):
         raise CambiumError("None of the chosen classes has a test image.")
+    if options.boundaries == "blurred":
+        return found.blurred(options.blur or USUAL_BLUR, options.seed)
     return found
 
 

@@ -25,7 +25,8 @@ boundaries     to be told where a stage ends
 plan           the numbers of stages and classes in advance
 new-classes    every stage brings new classes
 """
-Offer = Literal["order-independence", "merging", "exact-removal"]
+Offer = Literal["order-independence", "merging", "exact-removal", "online-scoring"]
+"""`online-scoring`: within a stage it sees no label before its batch, and `scores_now` holds."""
 Inputs = Mapping[str, Tensor]
 Scores = dict[str, Tensor]
 
@@ -122,6 +123,7 @@ class StreamMethod(Method):
     class Settings(Training, Method.Settings):
         pass
 
+    offers = frozenset[Offer]({"online-scoring"})
     settings: Settings
 
     @abstractmethod
@@ -135,5 +137,7 @@ class StreamMethod(Method):
             for epoch in range(epochs):
                 rows = engine.shuffled(len(images), self.settings.batch_size, "stream", epoch)
                 for batch in load(rows, "stream", epoch):
+                    if engine.preview and not epoch:
+                        engine.preview(batch.images, batch)
                     self.observe(batch)
                     advance(len(batch))

@@ -33,6 +33,7 @@ class BiC(RebalancingMethod):
         shift_decay: NonNegativeFloat = 0.1
         """Adds this times shift² / 2 to that fit's loss."""
 
+    offers = frozenset()
     settings: Settings
     head: CorrectedHead
 

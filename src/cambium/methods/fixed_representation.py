@@ -17,6 +17,7 @@ class FixedRepresentation(NetMethod):
     class Settings(NetMethod.Settings):
         softmax: Literal["current"] = "current"
 
+    offers = frozenset()
     forgets = True  # nothing teaches the heads of different stages to yield to each other
 
     def grow(self, layout: Layout) -> None:

@@ -39,6 +39,7 @@ class GDumb(NetMethod):
         """The share of batches in which each image gets a patch of another (Yun et al., 2019)."""
 
     needs = NetMethod.needs | {"stored-images"}
+    offers = frozenset()
     from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.05, "min_lr": 5e-4, "epochs": 127}
     settings: Settings
 

@@ -42,6 +42,7 @@ class LUCIR(ExemplarNet):
         imprint: bool = True
         """Start each later class's row at the mean of its features."""
 
+    offers = frozenset()
     from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.1, "scale": 1.0}
     settings: Settings
     head: CosineHead

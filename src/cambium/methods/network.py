@@ -16,7 +16,8 @@ from cambium.engine.encoding import Encoder
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Optimiser, StagedTraining
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.base import Inputs, Method, Need, Offer, Scores
+from cambium.nets import kernels
 from cambium.parts.heads import LinearHead, keeping_rows
 from cambium.parts.snapshots import frozen_copy
 
@@ -34,6 +35,7 @@ class NetMethod(Method):
         """Carry the optimiser's momentum from stage to stage, and save it."""
 
     needs = frozenset[Need]({"boundaries"})
+    offers = frozenset[Offer]({"online-scoring"})
     from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.03}
     settings: Settings
     groups: Tensor
@@ -99,6 +101,11 @@ class NetMethod(Method):
 
     def forward(self, inputs: Inputs) -> Scores:
         return {"head": self.head(inputs["features"])[:, : self.totals[-1]]}
+
+    @torch.no_grad()
+    def scores_now(self, pixels: Tensor) -> Scores:
+        with kernels.computing_in(self.engine.hardware.dtype):
+            return {"head": self.logits(pixels)[:, : self.totals[-1]]}
 
     @property
     def output_count(self) -> int:

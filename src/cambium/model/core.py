@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ import cambium
 from cambium import defaults, progress
 from cambium.data import names
 from cambium.data.images import ImageSet
-from cambium.data.objects import read_unlabelled
+from cambium.data.objects import read_pair, read_unlabelled
 from cambium.data.reading import read
 from cambium.data.stage import Plan
 from cambium.engine.core import Engine
@@ -33,6 +33,7 @@ from cambium.model.options import ModelOptions
 from cambium.model.outcomes import Prediction, Removal, Update
 from cambium.model.record import Record
 from cambium.model.retired import Retired
+from cambium.model.streaming import Stream, require_streams
 from cambium.store import chunks, versions
 from cambium.store.chunks import Chunk
 
@@ -145,6 +146,22 @@ class Model(Learner):
             skipped=skipped,
             notes=intake.notes,
         )
+
+    def partial_fit(self, images: Any, labels: Any) -> Self:
+        """Learns one batch of a stream, in a time and memory that do not grow with the stream.
+
+        It keeps no ledger: a photo that comes again counts again, and cannot be removed.
+        """
+        require_streams(self.method)
+        batch = read_pair(images, labels)
+        retired = {*self.retired.removed, *self.retired.renamed}
+        for name, label in zip(batch.classes, self.labels_of(batch.classes), strict=True):
+            if label < 0 and names.key(name) in retired:
+                raise CambiumError(f"{name!r} was removed or renamed. `learn` can restore it.")
+        with self.engine.features.forgetting():
+            deque(Stream(self.engine, batch).feed(self, [np.arange(len(batch))]), maxlen=0)
+        self.ledger = self.ledger.streamed(batch)
+        return self
 
     def remove(
         self, classes: str | Iterable[str] = (), *, photos: Any = (), inexact: bool = False

@@ -97,6 +97,11 @@ class Learner:
             parts = [score(None, slice(start, start + SCORE_ROWS)) for start in starts]
         return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
 
+    def labels_of(self, wanted: Sequence[str]) -> np.ndarray:
+        """-1 for each name that has no class."""
+        known = {names.key(name): label for label, name in enumerate(self.classes)}
+        return np.array([known.get(names.key(name), -1) for name in wanted], np.int64)
+
     def admit(self, wanted: Sequence[str]) -> None:
         """Gives the new ones among these names a class, as a stage without images would."""
         classes = self._extended(list(wanted))
@@ -109,8 +114,7 @@ class Learner:
         classes = self._extended(wanted)
         self.grow(Layout(0, len(self.classes), len(classes)))
         self.classes, self.totals = classes, [len(classes)]
-        labels = {names.key(name): label for label, name in enumerate(classes)}
-        return torch.tensor([labels[names.key(name)] for name in wanted], dtype=torch.int64)
+        return torch.from_numpy(self.labels_of(wanted))
 
     def forget(self, rows: np.ndarray) -> None:
         """Takes these rows of the ledger out of the statistics. Their classes stay."""

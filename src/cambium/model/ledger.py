@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cambium.data.images import ImageSet
 from cambium.data.sources import ID_BYTES
 from cambium.store import fingerprints
 from cambium.store.chunks import Chunk, join
@@ -91,6 +92,15 @@ class Ledger:
             labels=np.concatenate([self.labels, labels]),
             removed=self.removed.difference(ids),
             origins=self.origins or frozenset({_mark(ids)}),
+        )
+
+    def streamed(self, images: ImageSet) -> Self:
+        """After photos that were learnt but are not listed."""
+        origins = self.origins or frozenset({_mark(images.ids)})
+        return (
+            self
+            if origins <= self.unlisted
+            else replace(self, origins=origins, unlisted=self.unlisted | origins)
         )
 
     def without(self, rows: np.ndarray) -> Self:

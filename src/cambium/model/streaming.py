@@ -1,19 +1,18 @@
 """Teaching a method one batch at a time, with no word of where a stage ends."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
-from cambium.engine.core import Engine, Loader
+from cambium.engine.core import Engine, Loader, Preview
 from cambium.engine.loading import Batch, to_device
 from cambium.errors import UnsuitableError
 from cambium.methods.base import Method, StreamMethod
+from cambium.methods.statistical import StatisticalMethod
 from cambium.model.learner import Learner
 
 
@@ -25,6 +24,15 @@ def require_streams(method: type[Method] | Method) -> None:
         )
 
 
+def require_online(method: type[Method], boundaries_given: bool) -> None:
+    if not boundaries_given or "online-scoring" not in method.offers:
+        if boundaries_given and "boundaries" in method.needs:
+            raise UnsuitableError(
+                f"{method.name} cannot be scored online: it does not learn batch by batch alone."
+            )
+        require_streams(method)
+
+
 class Stream:
     """Images to be shown in any order. A learner keeps no ledger of them."""
 
@@ -32,48 +40,36 @@ class Stream:
         self.engine, self.images = engine, images.with_view(engine.view)
 
     def feed(
-        self, learner: Learner, rows: Sequence[np.ndarray], predicting: bool = False
-    ) -> Iterator[np.ndarray | None]:
-        """Yields after each batch; if `predicting`, whether each image was named rightly before.
-
-        A class joins the learner with its first image.
-        """
-        method, labels, classes = learner.method, self._labels_in(learner), tuple(learner.classes)
-        streams = isinstance(method, StreamMethod)
-        batches = self._load(rows) if streams else [None] * len(rows)
+        self, learner: Learner, rows: Sequence[np.ndarray], preview: Preview | None = None
+    ) -> Iterator[None]:
+        """Yields after each batch is learnt. A class joins the learner with its first image."""
+        method, labels = learner.method, learner.labels_of(self.images.classes)
+        batches = self._load(rows) if isinstance(method, StreamMethod) else [None] * len(rows)
         for chosen, batch in zip(rows, batches, strict=True):
-            own, right, known = self.images.labels[chosen], None, len(classes)
-            if predicting:
-                right = self._predict(learner, chosen, batch) == labels[own]
-                right &= labels[own] >= 0
-            if labels[own].min() < 0:
-                learner.admit([self.images.classes[c] for c in np.unique(own[labels[own] < 0])])
-                labels, classes = self._labels_in(learner), tuple(learner.classes)
-            images = self.images.subset(chosen) if batch is None else batch.images
-            images = ImageSet(images.sources, labels[own], classes, images.view)
-            if batch is not None and isinstance(method, StreamMethod):
+            images, known = (
+                self.images.subset(chosen) if batch is None else batch.images,
+                len(learner.classes),
+            )
+            if preview:
+                preview(images, batch)
+            # Whatever cannot be read fails before a class is admitted.
+            features = method.encode(images) if isinstance(method, StatisticalMethod) else None
+            if len(new := images.labels[labels[images.labels] < 0]):
+                learner.admit([images.classes[label] for label in np.unique(new)])
+                labels = learner.labels_of(images.classes)
+            images = ImageSet(
+                images.sources, labels[images.labels], tuple(learner.classes), images.view
+            )
+            if isinstance(method, StreamMethod) and batch is not None:
                 numbered = to_device(torch.from_numpy(images.labels), self.engine.device)
-                method.observe(replace(batch, labels=numbered, images=images))
+                method.observe(Batch(batch.pixels, numbered, images, {}, batch.decoded))
+            elif isinstance(method, StatisticalMethod) and features is not None:
+                method.statistics.add(features, images.labels)
             else:
-                stage = Stage(self.engine.stage, known, len(classes), learner.plan, images=images)
-                method.learn(stage)
-            yield right
+                total = len(learner.classes)
+                method.learn(Stage(self.engine.stage, known, total, learner.plan, images=images))
+            yield
 
     @cached_property
     def _load(self) -> Loader:
         return self.engine.loader(self.images)
-
-    def _labels_in(self, learner: Learner) -> np.ndarray:
-        """The learner's label for each class of the images; -1 for those that it lacks."""
-        known = {names.key(name): label for label, name in enumerate(learner.classes)}
-        return np.array([known.get(names.key(name), -1) for name in self.images.classes])
-
-    def _predict(self, learner: Learner, rows: np.ndarray, batch: Batch | None) -> np.ndarray:
-        if not learner.classes:
-            return np.full(len(rows), -1)
-        scores = (
-            learner.scores(self.images.subset(rows))
-            if batch is None
-            else learner.method.scores_now(batch.pixels)
-        )
-        return next(iter(scores.values())).argmax(1).cpu().numpy()

@@ -32,10 +32,14 @@ def distillation_by_head(
     return torch.stack(terms).sum()
 
 
-def dark_distance(outputs: Tensor, stored: Tensor, distance: Distance, widths: Tensor) -> Tensor:
+def dark_distance(
+    outputs: Tensor, stored: Tensor, distance: Distance, widths: Tensor | None = None
+) -> Tensor:
     """(B,): the mean difference from the outputs of the past, over the first `widths` of each."""
-    existed = torch.arange(outputs.shape[1], device=outputs.device) < widths[:, None]
     difference = (F.mse_loss if distance == "mse" else F.l1_loss)(outputs, stored, reduction="none")
+    if widths is None:
+        return difference.mean(1)
+    existed = torch.arange(outputs.shape[1], device=outputs.device) < widths[:, None]
     return (difference * (existed / widths.clamp(min=1)[:, None])).sum(1)
 
 

@@ -50,8 +50,10 @@ class Reservoir(VariableState):
         latest = dict(zip(slots, admitted, strict=True))
         for name, values in items.items():
             store = self._room(name, values)
-            for slot, row in latest.items():
-                store[slot] = values[row]
+            if len(latest) == 1:  # a stream's usual case, at a fifth of the cost
+                store[next(iter(latest))] = values[next(iter(latest.values()))]
+            else:
+                store[np.array(list(latest))] = values[np.array(list(latest.values()))]
 
     def sample(self, count: int, rng: np.random.Generator) -> dict[str, Tensor]:
         """At most `count` different items."""

@@ -69,10 +69,10 @@ def save_plot(result: Result, path: Path) -> None:
     panels = figure.subplot_mosaic("cc;ms" if len(shares) else "c;m", height_ratios=(5, 4))
     image = _classes_over_time(panels["c"], result)
     matrix = np.array(result.accuracy_matrix, float)
-    _by_stage(panels["m"], matrix, "Accuracy", "On stage", "After stage")
+    draw_by_stage(panels["m"], matrix, ("Accuracy", "On stage", "After stage"))
     if len(shares):
-        _by_stage(
-            panels["s"], shares, "Where the final predictions go", "Predicted stage", "True stage"
+        draw_by_stage(
+            panels["s"], shares, ("Where the final predictions go", "Predicted stage", "True stage")
         )
     figure.colorbar(image, ax=list(panels.values()), shrink=0.6, label="%")
     figure.suptitle(tables.title(result), parse_math=False, fontsize=11, wrap=True)
@@ -102,13 +102,20 @@ def _classes_over_time(axes: Axes, result: Result) -> Any:
     return image
 
 
-def _by_stage(axes: Axes, values: np.ndarray, title: str, across: str, down: str) -> None:
-    end = len(values) + 0.5
-    axes.imshow(values, vmin=0, vmax=100, extent=(0.5, end, end, 0.5), aspect="auto")
+def draw_by_stage(
+    axes: Axes,
+    values: np.ndarray,
+    titles: tuple[str, str, str],
+    limits: tuple[float, float] = (0, 100),
+) -> Any:
+    """A square table as colours. The titles are its own, its columns' and its rows'."""
+    end, (low, high) = len(values) + 0.5, limits
+    image = axes.imshow(values, vmin=low, vmax=high, extent=(0.5, end, end, 0.5), aspect="auto")
     for (row, column), value in np.ndenumerate(values if len(values) <= 10 else []):
         if not np.isnan(value):
-            colour = "white" if value < 60 else "black"
+            colour = "white" if value < low + 0.6 * (high - low) else "black"
             axes.text(column + 1, row + 1, f"{value:.0f}", ha="center", va="center", color=colour)
-    axes.set(title=title, xlabel=across, ylabel=down)
+    axes.set(title=titles[0], xlabel=titles[1], ylabel=titles[2])
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return image

@@ -56,6 +56,10 @@ def summary(result: Result) -> str:
         lines[head] = (
             f"{percent(other.average_accuracy)} average, {percent(other.final_accuracy)} final"
         )
+    if challenge := result.challenge:
+        lines["Online performance"] = percent(challenge.online)
+        lines["Final performance"] = percent(challenge.final)
+        lines["CL score"] = f"{challenge.score:.4f}, with {challenge.cpu_seconds:.0f} s of CPU time"
     if skipped := result.settings["data"]["skipped"]:
         lines["Skipped images"] = str(len(skipped))
     lines["Time"] = f"{result.seconds:.1f} s"

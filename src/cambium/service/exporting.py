@@ -15,18 +15,16 @@ from torch import Tensor, nn
 from cambium import defaults
 from cambium.data.objects import read_unlabelled
 from cambium.engine.encoding import as_function
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, needs_extra
 from cambium.model import Model
 from cambium.store.files import write_atomically
 
-try:
+with needs_extra("Exporting", "onnx"):
     import onnx
     import onnxruntime
     import onnxscript  # noqa: F401  torch's exporter needs it
 
     from cambium.service.onnx_view import view_graph
-except ImportError as error:
-    raise CambiumError(f"Exporting needs {error.name}: pip install 'cambium[onnx]'") from error
 
 OPSET = 18  # the first whose Resize antialiases
 MAX_BYTES = 2**31 - 2**24  # of one protocol buffer

@@ -1,4 +1,4 @@
-"""Atomic writes, and where the cache lives."""
+"""Atomic writes, locks, and where the cache lives."""
 
 import os
 import uuid
@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock, Timeout
+
+from cambium.errors import CambiumError
 
 PARTIAL = ".partial"
 
@@ -41,6 +44,20 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Makes a run's folder, and keeps other runs out of it."""
+    if folder.is_file():
+        raise CambiumError(f"{folder} is a file; results go into a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise CambiumError(f"Another run is writing to {folder}.") from None
+    with lock:
+        yield
 
 
 def sync_folder(folder: Path) -> None:

@@ -11,6 +11,7 @@ from cambium.data.named.cifar import CIFAR10, CIFAR100
 from cambium.data.named.digits import Digits
 from cambium.data.named.imagenet import ImageNet
 from cambium.data.named.mnist import FASHION_MNIST, MNIST
+from cambium.data.named.synbols import StandIn, Synbols
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
 
@@ -40,6 +41,8 @@ DATASETS: dict[str, NamedDataset] = {
     "imagenet100": ImageNet(100),
     "imagenet1000": ImageNet(1000),
     "mnist": MNIST,
+    "synbols": Synbols(),
+    "synbols-stand-in": StandIn(),
     **BY_HAND,
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cambium.data.downloads import download, md5_of
+from cambium.data.downloads import checksum_of, download
 from cambium.data.folders import read_folders
 from cambium.data.images import ImageSet
 from cambium.data.named.places import download_folder, first_existing
@@ -72,7 +72,7 @@ class Cifar:
             return found.parent
         name, home = self.url.rpartition("/")[2], download_folder(data_dir)
         archive = first_existing(data_dir, [name]) or download([self.url], self.md5, home / name)
-        if md5_of(archive) != self.md5:
+        if checksum_of(archive) != self.md5:
             raise CambiumError(f"{archive} is damaged: its MD5 should be {self.md5}. Remove it.")
         with tarfile.open(archive) as tar:
             for file in self.files:  # the last file marks the folder as complete

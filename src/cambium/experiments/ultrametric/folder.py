@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.torch
-from filelock import FileLock, Timeout
 
 from cambium.engine.accumulating import Named
 from cambium.errors import CambiumError
@@ -28,17 +27,6 @@ class Folder:
     @property
     def is_ours(self) -> bool:
         return (self.path / RUN).is_file()
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(self.path / ".lock", timeout=0):
-                yield
-        except Timeout:
-            raise CambiumError(
-                f"Another run is writing to {self.path}. To repeat it, change --seed."
-            ) from None
 
     @contextmanager
     def reading(self) -> Iterator[None]:

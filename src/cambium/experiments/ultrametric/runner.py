@@ -14,6 +14,7 @@ from cambium.experiments.ultrametric.folder import UNTESTED, Folder
 from cambium.experiments.ultrametric.options import Options
 from cambium.experiments.ultrametric.protocol import ORIGINAL, Replica
 from cambium.experiments.ultrametric.setup import Setup, continued
+from cambium.store.files import exclusively
 
 CHECKPOINT_SECONDS = 30
 PROBE_SECONDS, PROBED_STEPS = 0.3, 200_000  # a shorter run gets a shorter trial
@@ -33,7 +34,7 @@ def run(options: Options) -> list[Path]:
         if options.dry_run:
             _Repeat(setup).announce(len(repeats))
             return []
-        with setup.folder.claimed():
+        with exclusively(setup.folder.path):
             repeat = _Repeat(setup)
             if options.progress:
                 repeat.announce(len(repeats) - number)

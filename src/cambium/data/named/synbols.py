@@ -1,0 +1,82 @@
+"""The characters of the CVPR 2021 continual learning challenge, and a stand-in drawn here."""
+
+import json
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from cambium import progress
+from cambium.data.downloads import download
+from cambium.data.named.places import download_folder, first_existing
+from cambium.data.splits import Splits
+from cambium.data.synbols_files import read_synbols
+from cambium.errors import CambiumError, needs_extra
+from cambium.store.files import replacing
+
+FILE = "default_n=100000_2020-Oct-19.h5py"
+URL = f"https://github.com/ElementAI/synbols-resources/raw/master/datasets/generated/{FILE}"
+SHA256 = "79ebbc412adbfc887e0df485185938af07385e7e2e37c598318841028f192807"
+
+STAND_IN, IMAGES = "synbols-stand-in.h5py", 100_000
+# The package's English is lower case with accents. Its table of them ships only in its container.
+CHARACTERS = "abcdefghijklmnopqrstuvwxyzàáâãäåæçèéêëíñòóôöøùúü"
+NOT_LETTERS = ("Symbol", "Dingbats", "D050000L", "Math", " SC", "Initials", "Titling")
+
+
+class Synbols:
+    summary = "48 characters, 60,000 / 20,000 colour 32x32 images"
+
+    def load(self, data_dir: Path | None) -> Splits:
+        try:
+            target = download_folder(data_dir) / FILE
+            path = first_existing(data_dir, [FILE]) or download([URL], SHA256, target, "SHA256")
+        except CambiumError as error:
+            raise CambiumError(
+                f"{error} Or draw an equivalent: --data synbols-stand-in."
+            ) from error
+        return read_synbols(path)
+
+
+class StandIn:
+    summary = "the same sizes, drawn once by the synbols package in this machine's fonts"
+
+    def load(self, data_dir: Path | None) -> Splits:
+        path = first_existing(data_dir, [STAND_IN])
+        return read_synbols(path or draw(download_folder(data_dir) / STAND_IN, IMAGES))
+
+
+def draw(path: Path, count: int) -> Path:
+    """With the package's default attributes, split 60 / 20 / 20."""
+    with (
+        needs_extra("Drawing Synbols", "synbols-stand-in"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        import h5py
+        from synbols.generate import basic_attribute_sampler
+        from synbols.utils import Alphabet
+
+    sample = basic_attribute_sampler(alphabet=Alphabet("english", _fonts(), list(CHARACTERS)))
+    pixels, attributes = np.empty((count, 32, 32, 3), np.uint8), []
+    with progress.bar("Drawing", count) as advance:
+        for seed in range(count):
+            image = sample(seed)
+            pixels[seed] = image.make_image()
+            attributes.append(json.dumps(image.attribute_dict()))
+            advance(1)
+    with replacing(path) as temporary, h5py.File(temporary, "w") as file:
+        file["x"], file["y"] = pixels, attributes
+        file["split/random"] = np.eye(3, dtype=bool)[np.resize([0, 0, 0, 1, 2], count)]
+    return path
+
+
+def _fonts() -> list[str]:
+    """The families that have every character, as fontconfig lists them."""
+    wanted = ":charset=" + " ".join(f"{ord(character):x}" for character in CHARACTERS)
+    command = ["fc-list", "--format=%{family[0]}\\n", wanted]
+    listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    fonts = {name for name in listed.splitlines() if not any(part in name for part in NOT_LETTERS)}
+    if not fonts:
+        raise CambiumError("fc-list finds no font with accented Latin letters. Install some.")
+    return sorted(fonts)

@@ -1,0 +1,154 @@
+"""What keeps an agent's earlier tasks: the supervised methods' parts, beside PPO's gradient."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor, nn
+
+from cambium import settings
+from cambium.engine.accumulating import Gradients, Named
+from cambium.engine.loading import Batch
+from cambium.errors import CambiumError
+from cambium.parts.anchors import Anchor
+from cambium.parts.importance import importances
+from cambium.parts.losses import Distance, dark_distance
+from cambium.parts.reservoir import Reservoir
+
+OBSERVATIONS_AT_ONCE = 256
+
+
+class Finetune(nn.Module):
+    """PPO alone."""
+
+    class Settings(settings.Settings):
+        pass
+
+    name: ClassVar[str] = "finetune"
+
+    def __init__(self, settings: Any) -> None:
+        super().__init__()
+        self.settings = settings
+
+    @property
+    def sample_size(self) -> int:
+        """How many of a task's observations `consolidate` wants."""
+        return 0
+
+    def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
+        """Before each of PPO's updates: adds to the clipped gradients, and returns its terms."""
+        return {}
+
+    def consolidate(
+        self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
+    ) -> None:
+        """After a task, with an even sample of all that was observed in it."""
+
+
+class EWC(Finetune):
+    """Holds the weights by the Fisher information of the policy's own actions."""
+
+    class Settings(Finetune.Settings):
+        strength: NonNegativeFloat = 10.0
+        """λ in (λ/2) Σ F (θ - θ°)²."""
+        observations: PositiveInt = 2000
+        """Of each task, to measure F on."""
+
+    name = "ewc"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.anchor = Anchor()
+
+    @property
+    def sample_size(self) -> int:
+        return self.settings.observations
+
+    def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
+        weights = dict(policy.named_parameters())
+        found = self.anchor.penalised(Gradients({}, {}, 0), weights, self.settings.strength / 2)
+        for name, gradient in found.tensors.items():
+            weights[name].grad += gradient  # type: ignore[operator]
+        return found.terms
+
+    def consolidate(
+        self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
+    ) -> None:
+        def likelihood(batch: Batch) -> list[Tensor]:
+            actions = policy.get_distribution(batch.pixels)
+            return [actions.log_prob(actions.sample().detach())]
+
+        parts = observations.split(OBSERVATIONS_AT_ONCE)
+        fisher = importances(
+            policy, likelihood, [Batch(part, torch.zeros(len(part))) for part in parts]
+        )
+        self.anchor.add(dict(policy.named_parameters()), fisher)
+
+
+class DarkReplay(Finetune):
+    """Matches the logits and values that each task's final policy gave for its observations.
+
+    Stored actions are never replayed: PPO's gradient holds only for the present policy's own.
+    """
+
+    class Settings(Finetune.Settings):
+        memory_size: PositiveInt = 5000
+        """Observations in all."""
+        replay_size: PositiveInt = 128
+        """Of those, in each update."""
+        alpha: NonNegativeFloat = 0.1
+        """The weight of the distance between the logits, or the means of continuous actions."""
+        beta: NonNegativeFloat = 1e-4
+        """The weight of the distance between the values, which are as large as the returns."""
+        distance: Distance = "mse"
+        """Squared or absolute differences."""
+
+    name = "der-dark"
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.memory = Reservoir(settings.memory_size)
+
+    @property
+    def sample_size(self) -> int:
+        return self.settings.memory_size
+
+    def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
+        if not len(self.memory):
+            return {}
+        settings, terms = self.settings, {}
+        stored = {
+            n: t.to(policy.device) for n, t in self.memory.sample(settings.replay_size, rng).items()
+        }
+        with torch.enable_grad():
+            for name, outputs in _outputs(policy, stored["observations"]).items():
+                weight = settings.alpha if name == "logits" else settings.beta
+                terms[f"dark {name}"] = (
+                    weight * dark_distance(outputs, stored[name], settings.distance).mean()
+                )
+            torch.autograd.backward(list(terms.values()))
+        return {name: term.detach() for name, term in terms.items()}
+
+    @torch.no_grad()
+    def consolidate(
+        self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
+    ) -> None:
+        """Only now, since the outputs of the untrained policy are not worth keeping."""
+        for part in observations.split(OBSERVATIONS_AT_ONCE):
+            self.memory.offer(rng, observations=part, **_outputs(policy, part))
+
+
+def _outputs(policy: ActorCriticPolicy, observations: Tensor) -> Named:
+    acting, judging = policy.mlp_extractor(policy.extract_features(observations))
+    return {"logits": policy.action_net(acting), "values": policy.value_net(judging)}
+
+
+METHODS = {kind.name: kind for kind in (Finetune, EWC, DarkReplay)}
+
+
+def by_name(name: str) -> type[Finetune]:
+    if (kind := METHODS.get(name.lower().replace("_", "-"))) is None:
+        raise CambiumError(f"An agent's method is one of {', '.join(METHODS)}, not {name!r}.")
+    return kind

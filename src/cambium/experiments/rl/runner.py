@@ -1,0 +1,152 @@
+"""An agent's benchmark: learn task by task, and after each test on them all."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import safetensors
+from pydantic import BaseModel
+
+import cambium
+from cambium import plugins
+from cambium.errors import CambiumError
+from cambium.experiments import configs
+from cambium.experiments.rl import methods
+from cambium.experiments.rl.agent import Agent, Definition, Learning, load_agent, notes_of
+from cambium.experiments.rl.options import Options
+from cambium.experiments.rl.results import AgentResult, Stage
+from cambium.experiments.rl.spaces import Spaces
+from cambium.experiments.rl.tasks import Task
+from cambium.experiments.run_folder import RESULTS
+from cambium.store import fingerprints
+from cambium.store.files import exclusively, write_atomically
+
+log = logging.getLogger(__name__)
+
+AGENT, CHECKPOINT = "agent.safetensors", ".checkpoint.safetensors"
+
+
+class Progress(BaseModel):
+    identity: str
+    untrained: list[float]
+    stages: list[Stage] = []
+
+
+def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentResult:
+    """Runs one agent. The options are the fields of `Options`, and override the config."""
+    first, *others = runs_of(config, options)
+    if others:
+        raise CambiumError("`rl` takes one seed.")
+    return execute(first)
+
+
+def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[Options]:
+    """One for each seed. Several get a subfolder each."""
+    runs = configs.for_each_seed(Options, configs.merged(config, overrides))
+    return [
+        run.model_copy(update={"out": run.out / f"seed-{run.seed}"})
+        if run.out and runs[1:]
+        else run
+        for run in runs
+    ]
+
+
+def execute(options: Options, default_parent: Path | None = None) -> AgentResult:
+    for path in options.plugins:
+        plugins.import_file(path)
+    kind, tasks = methods.by_name(options.method), options.schedule()
+    definition = Definition(
+        method=kind.name,
+        settings=kind.Settings.parse(options.settings, kind.name).model_dump(mode="json"),
+        ppo=Learning.parse(options.ppo, "PPO"),
+        spaces=Spaces.of(tasks),
+        seed=options.seed,
+    )
+    settings = {
+        "cambium": cambium.__version__,
+        **definition.model_dump(mode="json", exclude={"format", "tasks_learnt"}),
+        **options.model_dump(include={"steps", "test_episodes"}),
+        "tasks": [
+            task.model_dump(mode="json", fallback=repr) | {"env": task.name} for task in tasks
+        ],
+        "best_reward": options.best_reward or _best_reward(tasks),
+    }
+    identity, out = fingerprints.of_json(settings), options.out
+    if out is None and default_parent:
+        out = default_parent / f"rl-{kind.name}-{identity[:8]}"
+    with _claimed(out, identity, options.overwrite) as progress:
+        agent = (
+            load_agent(out / CHECKPOINT, options.device)
+            if out and progress
+            else Agent(definition, options.device)
+        )
+
+        def test() -> list[float]:
+            return [agent.evaluate(task, options.test_episodes) for task in tasks]
+
+        progress = progress or Progress(identity=identity, untrained=test())
+        for task in tasks[len(progress.stages) :]:
+            start = time.process_time()
+            experience = agent.learn(task, options.steps, options.progress)
+            progress.stages.append(
+                Stage(**dict(experience), rewards=test(), cpu_seconds=time.process_time() - start)
+            )
+            if out:
+                agent.save(out / CHECKPOINT, {"progress": progress.model_dump_json()})
+        settings |= {
+            "identity": identity,
+            "versions": {n: version(n) for n in ("stable-baselines3", "gymnasium", "torch")},
+        }
+        result = AgentResult.of(
+            progress.untrained,
+            progress.stages,
+            settings["best_reward"],
+            settings=settings,
+            folder=out,
+        )
+        if out:
+            agent.save(out / AGENT)
+            write_atomically(out / RESULTS, result.model_dump_json().encode())
+            (out / CHECKPOINT).unlink()
+    return result
+
+
+def _best_reward(tasks: list[Task]) -> float | None:
+    """CartPole pays 1 for each step."""
+    if not all(task.name.startswith("CartPole-") for task in tasks):
+        return None
+    with contextlib.ExitStack() as opened:
+        specs = [opened.enter_context(task.make()).spec for task in tasks]
+    return sum(spec.max_episode_steps or 0 for spec in specs if spec) / len(tasks)
+
+
+@contextlib.contextmanager
+def _claimed(out: Path | None, identity: str, overwrite: bool) -> Iterator[Progress | None]:
+    """Yields how far this experiment had come. Another's files stay unless `overwrite` is set."""
+    if out is None:
+        yield None
+        return
+    with exclusively(out):
+        progress, owners = (
+            None,
+            {name: "" for name in (CHECKPOINT, RESULTS, AGENT) if (out / name).exists()},
+        )
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            owners[RESULTS] = json.loads((out / RESULTS).read_bytes())["settings"]["identity"]
+        with contextlib.suppress(CambiumError, ValueError, KeyError, safetensors.SafetensorError):
+            progress = Progress.model_validate_json(notes_of(out / CHECKPOINT)["progress"])
+            owners[CHECKPOINT] = progress.identity
+        if not overwrite and owners and next(iter(owners.values())) != identity:
+            raise CambiumError(
+                f"{out} holds a run with other settings. "
+                "Choose another --out, or replace it with --overwrite."
+            )
+        if progress and not overwrite:
+            log.warning("Resuming after task %d.", len(progress.stages))
+        yield None if overwrite else progress

@@ -1,0 +1,104 @@
+"""Real-DEEL's entry to the CVPR 2021 continual learning challenge.
+
+Dark replay on a balanced reservoir, with two additions that need to know the stages.
+https://github.com/mostafaelaraby/Real-DEEL-Dark-Experience
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import nn
+from torch.nn import functional as F
+
+from cambium.data.stage import Stage
+from cambium.engine.accumulating import Named
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import Optimizer, Training
+from cambium.engine.trainer import Trainer
+from cambium.methods.der_dark import DarkReplay
+from cambium.methods.registry import register
+from cambium.parts.heads import CorrectedHead
+from cambium.parts.reservoir import Policy
+
+
+@register("real-deel")
+class RealDEEL(DarkReplay):
+    """Dark replay that ends a stage when the replay stops improving, and calibrates at the end."""
+
+    class Settings(DarkReplay.Settings):
+        epochs: NonNegativeInt = 7
+        optimizer: Optimizer = "adam"
+        lr: PositiveFloat = 3e-5
+        weight_decay: NonNegativeFloat = 1e-6
+        alpha: NonNegativeFloat = 1.2
+        memory_size: PositiveInt = 6000
+        memory: Policy = "balanced"
+        patience: NonNegativeInt = 45
+        """Steps without a new least dark loss that end a later stage, from its second epoch."""
+        smoothing: float = Field(0.04, gt=0, le=1)
+        """The newest value's share in that loss."""
+        calibration_epochs: NonNegativeInt = 2
+        """Passes over the memory after the last stage, to fit each class's scale and shift."""
+        calibration_lr: PositiveFloat = 0.1
+        """Adam's rate in them."""
+
+    needs = DarkReplay.needs | {"boundaries", "plan"}
+    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 3.4e-4}
+    settings: Settings
+    head: CorrectedHead
+
+    def new_head(self) -> CorrectedHead:
+        return CorrectedHead(self.engine.backbone.width)
+
+    def learn(self, stage: Stage) -> None:
+        settings, self.updates = self.settings, self.trainer(stage, "stream")
+        smoothed, least, waited = 0.0, math.inf, 0
+        for batch in self.updates.batches(stage.images):
+            if (dark := self.update(batch).get("dark")) is None or not stage.index:
+                continue
+            share = settings.smoothing
+            smoothed = share * float(dark) + (1 - share) * (smoothed or float(dark))
+            if self.updates.epoch:
+                least, waited = min(least, smoothed), 0 if smoothed < least else waited + 1
+                if waited > settings.patience:
+                    break
+        if stage.plan and stage.index + 1 == stage.plan.stages and len(self.memory):
+            self._calibrate()
+
+    def _calibrate(self) -> None:
+        """The net is frozen, so each stored image goes through it once."""
+        settings, device = self.settings, self.engine.device
+        stored = self.memory.at(torch.arange(len(self.memory)))
+        parts = (
+            self.engine.view.normalise(part.to(device))
+            for part in stored["pixels"].split(settings.batch_size)
+        )
+        logits = torch.cat([self.scores_now(pixels)["head"] for pixels in parts])
+        count = logits.shape[1]
+        fitted = nn.ParameterDict({"scale": torch.ones(count), "shift": torch.zeros(count)}).to(
+            device
+        )
+
+        def loss(batch: Batch) -> Named:
+            return {
+                "ce": F.cross_entropy(
+                    fitted["scale"] * batch.pixels + fitted["shift"], batch.labels
+                )
+            }
+
+        training = Training(
+            epochs=settings.calibration_epochs,
+            batch_size=settings.batch_size,
+            optimizer="adam",
+            lr=settings.calibration_lr,
+        )
+        Trainer(self.engine, fitted, training, "calibrate").fit(
+            loss, Batch(logits, stored["labels"].to(device))
+        )
+        self.head.scale[:count], self.head.shift[:count] = (
+            fitted["scale"].detach(),
+            fitted["shift"].detach(),
+        )
