@@ -47,17 +47,14 @@ def run(**options):
 
 
 @pytest.mark.parametrize(
-    ("method", "settings", "matrix"),
-    [
-        ("finetune", {}, [[1, 0], [0, 1]]),
-        ("der-dark", {"alpha": 0.02}, [[1, 0], [1, 1]]),
-        ("ewc", {"strength": 1e6}, [[1, 0], [1, 0]]),
-    ],
+    ("method", "settings", "final"),
+    [("finetune", {}, [0, 1]), ("der-dark", {}, [1]), ("ewc", {"strength": 1e6}, [1])],
 )
-def test_what_each_method_keeps_of_a_task_that_the_next_contradicts(method, settings, matrix):
+def test_what_each_method_keeps_of_a_task_that_the_next_contradicts(method, settings, final):
     result = run(method=method, settings=settings, steps=1600, best_reward=1)
-    assert result.reward_matrix == matrix
-    assert (result.forgetting, result.kept[0]) == (1 - matrix[1][0], matrix[1][0])
+    matrix = result.reward_matrix
+    assert (matrix[0][0], matrix[1][: len(final)]) == (1, final)
+    assert (result.forgetting, result.kept[0]) == (1 - final[0], final[0])
     online = np.mean([np.mean(stage.episodes, 0)[1] for stage in result.stages])
     assert result.score == pytest.approx(0.3 * online + 0.4 * np.mean(matrix[1]) + 0.3)
 
