@@ -253,7 +253,7 @@ def test_bad_requests_name_their_cause(cli, flags, message):
 
 def test_a_dry_run_estimates_and_writes_nothing(cli, monkeypatch):
     lines = []
-    monkeypatch.setattr(runner.progress.console, "print", lines.append)
+    monkeypatch.setattr(runner.progress.console, "print", lambda line, **_: lines.append(line))
     assert cli("ultrametric", *FLAGS.split(), "--blocksz", 1, 200, "--dry-run") == (0, "")
     assert lines[0].startswith(f"Seed 1993: 7 replicas, {15 * (4 + 10 + 7)} steps, about 0:")
     assert not Path("R").exists()

@@ -69,7 +69,7 @@ class _Repeat:
         seconds = steps * self._seconds_a_step(PROBE_SECONDS if steps > PROBED_STEPS else 0.02)
         line += f", about {timedelta(seconds=round(seconds))}"
         more = f"; {timedelta(seconds=round(repeats * seconds))} with the other repeats"
-        progress.console.print(line + more * (repeats > 1) + ".")
+        progress.console.print(line + more * (repeats > 1) + ".", soft_wrap=True)
 
     def _seconds_a_step(self, patience: float) -> float:
         """From a moment of the real work, after its first step."""
