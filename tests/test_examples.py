@@ -84,6 +84,24 @@ def test_the_readmes_python(follow):
     assert "Prediction(label='tiger'" in follow("README.md", ["python"])[0]
 
 
+def test_the_diagnosis_of_the_page_on_choosing(follow):
+    assert "strayed into another stage" in follow("docs/choosing.md")[1]
+
+
+def test_the_page_on_streams(follow):
+    printed = follow("docs/streams.md")
+    assert "CL score" in printed[0]
+    assert printed[1] == "5\n"
+
+
+def test_the_page_on_agents(follow):
+    assert follow("docs/rl.md")[0].splitlines()[1] in ("0", "1")
+
+
+def test_the_page_on_timescales(follow):
+    assert "random_blocks2, S = 100, 1 repeat" in follow("docs/ultrametric.md")[2]
+
+
 def test_the_shops_guide(follow):
     photos("photos", slice(20), apples=0, milk=1, cola=4)
     photos("checks", slice(20, 30), apples=0, milk=1, cola=4)

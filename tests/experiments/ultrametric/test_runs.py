@@ -41,7 +41,7 @@ def test_a_run_equals_the_protocol_carried_out_by_hand(tmp_path, monkeypatch):
     )
     for block, strides in np.ndindex(3, 7):
         block, initial = (0, 1, 100)[block], setup.training.initial
-        a, b, c, d = weights = [t.clone().requires_grad_() for t in initial.values()]
+        a, b, c, d = weights = [t.T.clone().requires_grad_() for t in initial.values()]
         optimiser = torch.optim.SGD(weights, 0.01, momentum=0.5)
         stream = torch.tensor(setup.protocol.stream(Replica(block, strides))).long()
         for rows in (rows for stride in stream.view(-1, 125) for rows in stride.split(10)):

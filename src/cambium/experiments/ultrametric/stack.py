@@ -40,11 +40,11 @@ class Stack(nn.Module):
     def step(self, x: Tensor, labels: Tensor) -> None:
         """`labels` is (replicas, batch). The replicas' mean losses are summed."""
         options, trained = self.options, self.trained
-        logits = self.net(self.weights.tensors, x, training=True).flatten(0, 1)
+        logits = self.net(self.weights.tensors, x, training=True).mT
         if options.loss_fn in ("cross_entropy", "nll"):
-            total = F.cross_entropy(logits, labels.flatten(), reduction="sum")
+            total = F.cross_entropy(logits, labels, reduction="sum")
         else:
-            errors = logits - F.one_hot(labels.flatten(), logits.shape[1])
+            errors = logits - F.one_hot(labels, logits.shape[1]).mT
             total = (errors.abs() if options.loss_fn == "l1" else errors.square()).mean(1).sum()
         found = torch.autograd.grad(total / labels.shape[1], list(trained.values()))
         gradients = Gradients(dict(zip(trained, found, strict=True)), {}, labels.shape[1])

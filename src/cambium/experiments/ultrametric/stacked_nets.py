@@ -22,7 +22,7 @@ NONLINEARITIES: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": F.relu,
     "leakyrelu": partial(F.leaky_relu, negative_slope=0.03),
-    "celu": F.celu,
+    "celu": lambda x: x.relu() + x.clamp(max=0).exp() - 1,  # in half the time of torch's own
     "tanh": torch.tanh,
 }
 
@@ -66,8 +66,8 @@ class StackedLayers(StackedNet):
         self.on_logits = on_logits
 
     def initial(self) -> Named:
-        """Weights are (inputs, outputs), and biases (1, outputs)."""
-        return {name: t.view(len(t), -1).T.contiguous() for name, t in super().initial().items()}
+        """Biases are columns."""
+        return {name: t.view(len(t), -1) for name, t in super().initial().items()}
 
     def __call__(self, weights: Weights, x: Tensor, training: bool = False) -> Tensor:
         return self._through(weights, x)[0]
@@ -77,18 +77,19 @@ class StackedLayers(StackedNet):
         logits, inputs, outputs = self._through(weights, x)
         slopes, sums = torch.autograd.grad(objective(logits, slice(None)), outputs), {}
         for layer, (entering, slope) in enumerate(zip(inputs, slopes, strict=True)):
-            sums[f"{layer}.weight"] = entering.detach().square().mT @ slope.square()
-            sums[f"{layer}.bias"] = slope.square().sum(1, keepdim=True)
+            sums[f"{layer}.weight"] = slope.square() @ entering.detach().square().mT
+            sums[f"{layer}.bias"] = slope.square().sum(2, keepdim=True)
         return sums
 
     def _through(self, weights: Weights, x: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        x, inputs, outputs = x.flatten(2), [], []
+        """Examples are columns inside: for narrow layers, those products are far quicker."""
+        x, inputs, outputs = x.flatten(2).mT, [], []
         for layer in range(self.layers):
             inputs.append(x)
-            outputs.append(torch.baddbmm(weights[f"{layer}.bias"], x, weights[f"{layer}.weight"]))
+            outputs.append(torch.baddbmm(weights[f"{layer}.bias"], weights[f"{layer}.weight"], x))
             x = outputs[-1]
             x = self.activate(x) if self.on_logits or layer + 1 < self.layers else x
-        return x, inputs, outputs
+        return x.mT, inputs, outputs
 
 
 def create(options: Learning, shape: torch.Size, classes: int) -> StackedNet:
