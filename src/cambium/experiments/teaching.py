@@ -27,6 +27,7 @@ class Lesson:
         self.model, self.scenario = prober.model, prober.scenario
         self.images = self.scenario.train(index).with_view(self.model.engine.view)
         self._unseen = set(map(id, self.images.sources)) if boundaries else set()
+        self._first_phase = ""
         self._right: list[np.ndarray] = []
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -39,8 +40,11 @@ class Lesson:
         engine.history.clear()
 
         def look(phase: str, epoch: int, terms: Mapping[str, Tensor]) -> None:
+            self._first_phase = self._first_phase or phase
             for name, value in terms.items() if self.boundaries else ():
-                self._losses[name].append(value)
+                self._losses[name if phase == self._first_phase else f"{name} ({phase})"].append(
+                    value
+                )
             if own_loop:
                 self.prober.updated(self.index, phase, epoch)
 

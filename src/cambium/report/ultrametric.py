@@ -45,7 +45,7 @@ def ultrametric(**options: Any) -> Report | None:
 
 def plot_ultrametric(folder: str | os.PathLike[str], **options: Any) -> list[Report]:
     """Plots every run below a folder, whichever program made it. The options are `Plotting`'s."""
-    return _plot(Path(folder), Plotting.parse(options, "The plots"), None)
+    return _plot(Path(folder), Plotting.parse(options, "Plotting alone"), None)
 
 
 def _plot(root: Path, options: Plotting, only: str | None) -> list[Report]:
