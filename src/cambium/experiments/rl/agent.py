@@ -48,7 +48,7 @@ class Learning(Settings):
     gamma: float = Field(default=0.98, ge=0, le=1)
     gae_lambda: float = Field(default=0.9, ge=0, le=1)
     clip_range: PositiveFloat = 0.2
-    ent_coef: NonNegativeFloat = 0.001
+    ent_coef: NonNegativeFloat = 0.01
     vf_coef: NonNegativeFloat = 0.5
     max_grad_norm: PositiveFloat = 0.5
     net_arch: tuple[PositiveInt, ...] | None = Field(default=None, max_length=16)
