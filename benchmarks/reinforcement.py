@@ -58,9 +58,8 @@ def timed():
             seconds[name].append(time.perf_counter() - start)
     medians = {name: statistics.median(each[1:]) for name, each in seconds.items()}
     for name, median in medians.items():
-        print(
-            f"{name}: {1e6 * median / TIMED_STEPS:.0f} µs a step, {median / medians['Stable-Baselines3'] - 1:+.0%}"
-        )
+        added = median / medians["Stable-Baselines3"] - 1
+        print(f"{name}: {1e6 * median / TIMED_STEPS:.0f} µs a step, {added:+.0%}")
 
 
 if __name__ == "__main__":

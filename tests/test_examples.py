@@ -44,15 +44,15 @@ def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
 @pytest.fixture
 def follow(cli, monkeypatch, capsys):
     """Runs a page's `cambium` commands, then its Python, with a small default backbone."""
-    parse = ModelOptions.parse
+    parse = ModelOptions.parse.__func__
 
-    def with_small_default(values, owner):
+    def with_small_default(kind, values, owner):
         small = {"backbone": TINY_VIT, "image_size": 64}
         return parse(
-            values | small if values.get("backbone") == defaults.BACKBONE else values, owner
+            kind, values | small if values.get("backbone") == defaults.BACKBONE else values, owner
         )
 
-    monkeypatch.setattr(ModelOptions, "parse", with_small_default)
+    monkeypatch.setattr(ModelOptions, "parse", classmethod(with_small_default))
 
     def run(page, languages=("sh", "python")):
         printed = []

@@ -39,7 +39,13 @@ def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
         {},
         {"method": "lda", "backbone": "resnet18.a1_in1k", "whole_frame": True},
         {"method": "dualprompt", "settings": {"epochs": 1}},
-        {"method": "derpp", "backbone": "scratch:mlp-32", "image_size": 8, "plan": (2, 5)},
+        {
+            "method": "derpp",
+            "backbone": "scratch:mlp-32",
+            "image_size": 8,
+            "plan": (2, 5),
+            "settings": {"epochs": 30, "lr": 0.2},
+        },
     ],
 )
 def test_onnx_runtime_alone_gives_the_same_answers(options, tmp_path):
