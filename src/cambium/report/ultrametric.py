@@ -74,20 +74,13 @@ def _plain(profile: Profile) -> dict[str, Any]:
 
 
 def table(profile: Profile) -> Table:
-    found = tables.plain_table(
-        ["Blocks of", "Final accuracy", "Gap", "Total", "Mean", "Aligned mean"]
-    )
+    found = tables.plain_table(["Blocks of", "Final accuracy", "Gap", "Mean", "Aligned mean"])
 
     def cells(block: int) -> Iterable[str]:
-        for name, form in (
-            ("gap", ".2f"),
-            ("total", ",.0f"),
-            ("mean", ".2f"),
-            ("aligned-mean", ".2f"),
-        ):
+        for name in ("gap", "mean", "aligned-mean"):
             value = profile.scores[name].get(block)
-            margin = f" ± {value.margin:{form}}" if value and value.repeats > 1 else ""
-            yield f"{value.mean:{form}}{margin}" if value else "-"
+            margin = f" ± {value.margin:.2f}" if value and value.repeats > 1 else ""
+            yield f"{value.mean:.2f}{margin}" if value else "-"
 
     for block in [*profile.blocks[1:], 0]:
         final = [run.accuracy[block][-1] for run in profile.runs if block in run.accuracy]

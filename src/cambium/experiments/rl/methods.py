@@ -98,10 +98,10 @@ class DarkReplay(Finetune):
         """Observations in all."""
         replay_size: PositiveInt = 128
         """Of those, in each update."""
-        alpha: NonNegativeFloat = 0.1
+        alpha: NonNegativeFloat = 0.5
         """The weight of the distance between the logits, or the means of continuous actions."""
-        beta: NonNegativeFloat = 1e-4
-        """The weight of the distance between the values, which are as large as the returns."""
+        beta: NonNegativeFloat = 0.0
+        """The same for the values, which acting does not need. They are as large as the returns."""
         distance: Distance = "mse"
         """Squared or absolute differences."""
 
@@ -123,7 +123,9 @@ class DarkReplay(Finetune):
             n: t.to(policy.device) for n, t in self.memory.sample(settings.replay_size, rng).items()
         }
         with torch.enable_grad():
-            for name, outputs in _outputs(policy, stored["observations"]).items():
+            for name, outputs in _outputs(
+                policy, stored["observations"], settings.beta > 0
+            ).items():
                 weight = settings.alpha if name == "logits" else settings.beta
                 terms[f"dark {name}"] = (
                     weight * dark_distance(outputs, stored[name], settings.distance).mean()
@@ -137,12 +139,15 @@ class DarkReplay(Finetune):
     ) -> None:
         """Only now, since the outputs of the untrained policy are not worth keeping."""
         for part in observations.split(OBSERVATIONS_AT_ONCE):
-            self.memory.offer(rng, observations=part, **_outputs(policy, part))
+            self.memory.offer(rng, observations=part, **_outputs(policy, part, True))
 
 
-def _outputs(policy: ActorCriticPolicy, observations: Tensor) -> Named:
-    acting, judging = policy.mlp_extractor(policy.extract_features(observations))
-    return {"logits": policy.action_net(acting), "values": policy.value_net(judging)}
+def _outputs(policy: ActorCriticPolicy, observations: Tensor, with_values: bool) -> Named:
+    features: Any = policy.extract_features(observations)
+    found = {"logits": policy.action_net(policy.mlp_extractor.forward_actor(features))}
+    if with_values:
+        found["values"] = policy.value_net(policy.mlp_extractor.forward_critic(features))
+    return found
 
 
 METHODS = {kind.name: kind for kind in (Finetune, EWC, DarkReplay)}
