@@ -2,9 +2,9 @@
 
 python benchmarks/ultrametric.py [--only small default]
 
-The baseline has the authors' order of work, in half their time: a torch module and optimiser for each replica,
-batches joined from single examples, and test examples classified singly. It draws no plots.
-A `lean` step, which gathers its batch in one call, is timed too.
+The baseline has the authors' order of work, and takes half their time: a torch module and
+optimiser for each replica, batches joined from single examples, and test examples classified
+singly. It draws no plots. A `lean` step, which gathers its batch in one call, is timed too.
 """
 
 import argparse

@@ -27,19 +27,11 @@ class Prober:
 
     def forward_transfer(self, index: int) -> Percent:
         """Before the stage is learnt: the model's accuracy on it, less the untrained net's."""
-        scenario, method, rows = (
-            self.scenario,
-            self.model.method,
-            self.scenario.tested(index, index),
-        )
-        total = scenario.totals[index]
-        if (
-            not index
-            or not len(rows)
-            or self.model.classes != scenario.classes[: len(self.model.classes)]
-        ):
+        scenario, method, learnt = self.scenario, self.model.method, self.model.classes
+        rows, total = scenario.tested(index, index), scenario.totals[index]
+        if not index or not len(rows) or learnt != scenario.classes[: len(learnt)]:
             return None
-        if total <= len(self.model.classes):
+        if total <= len(learnt):
             scores = self._predicted(rows)
         elif total <= method.output_count:
             scores = self._outputs(method, rows)

@@ -42,9 +42,8 @@ class Lesson:
         def look(phase: str, epoch: int, terms: Mapping[str, Tensor]) -> None:
             self._first_phase = self._first_phase or phase
             for name, value in terms.items() if self.boundaries else ():
-                self._losses[name if phase == self._first_phase else f"{name} ({phase})"].append(
-                    value
-                )
+                title = name if phase == self._first_phase else f"{name} ({phase})"
+                self._losses[title].append(value)
             if own_loop:
                 self.prober.updated(self.index, phase, epoch)
 

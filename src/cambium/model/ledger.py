@@ -97,11 +97,7 @@ class Ledger:
     def streamed(self, images: ImageSet) -> Self:
         """After photos that were learnt but are not listed."""
         origins = self.origins or frozenset({_mark(images.ids)})
-        return (
-            self
-            if origins <= self.unlisted
-            else replace(self, origins=origins, unlisted=self.unlisted | origins)
-        )
+        return replace(self, origins=origins, unlisted=self.unlisted | origins)
 
     def without(self, rows: np.ndarray) -> Self:
         blocks = list(self.blocks)

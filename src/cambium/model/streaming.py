@@ -46,10 +46,8 @@ class Stream:
         method, labels = learner.method, learner.labels_of(self.images.classes)
         batches = self._load(rows) if isinstance(method, StreamMethod) else [None] * len(rows)
         for chosen, batch in zip(rows, batches, strict=True):
-            images, known = (
-                self.images.subset(chosen) if batch is None else batch.images,
-                len(learner.classes),
-            )
+            images = self.images.subset(chosen) if batch is None else batch.images
+            known = len(learner.classes)
             if preview:
                 preview(images, batch)
             # Whatever cannot be read fails before a class is admitted.
