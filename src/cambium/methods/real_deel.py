@@ -98,7 +98,5 @@ class RealDEEL(DarkReplay):
         Trainer(self.engine, fitted, training, "calibrate").fit(
             loss, Batch(logits, stored["labels"].to(device))
         )
-        self.head.scale[:count], self.head.shift[:count] = (
-            fitted["scale"].detach(),
-            fitted["shift"].detach(),
-        )
+        self.head.scale[:count] = fitted["scale"].detach()
+        self.head.shift[:count] = fitted["shift"].detach()

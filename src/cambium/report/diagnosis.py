@@ -20,20 +20,9 @@ MOST_NAMED_CLASSES = 30
 
 def table(result: Result) -> Table:
     """The last two columns and the final accuracy add up to 100."""
-    shares, found = (
-        _stage_shares(result),
-        tables.plain_table(
-            [
-                "Stage",
-                "Transfer",
-                "Intransig.",
-                "Learnt",
-                "Final",
-                "Forgotten",
-                "Strayed",
-                "Mistaken",
-            ]
-        ),
+    shares = _stage_shares(result)
+    found = tables.plain_table(
+        ["Stage", "Transfer", "Intransig.", "Learnt", "Final", "Forgotten", "Strayed", "Mistaken"]
     )
     for index, stage in enumerate(result.stages):
         history = [row[index] for row in result.accuracy_matrix[index:]]

@@ -133,10 +133,8 @@ def _claimed(out: Path | None, identity: str, overwrite: bool) -> Iterator[Progr
         yield None
         return
     with exclusively(out):
-        progress, owners = (
-            None,
-            {name: "" for name in (CHECKPOINT, RESULTS, AGENT) if (out / name).exists()},
-        )
+        progress = None
+        owners = {name: "" for name in (CHECKPOINT, RESULTS, AGENT) if (out / name).exists()}
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             owners[RESULTS] = json.loads((out / RESULTS).read_bytes())["settings"]["identity"]
         with contextlib.suppress(CambiumError, ValueError, KeyError, safetensors.SafetensorError):

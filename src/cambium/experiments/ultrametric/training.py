@@ -74,10 +74,8 @@ class StackedTraining(Training):
     def train(self, replicas: list[Replica], checkpoint: Named | None = None) -> Iterator[Progress]:
         if checkpoint:
             state = dict(checkpoint)
-            live, done = (
-                [Replica(*row) for row in state.pop("live").tolist()],
-                int(state.pop("done")),
-            )
+            live = [Replica(*row) for row in state.pop("live").tolist()]
+            done = int(state.pop("done"))
             stack = self._stack(len(live))
             stack.load_state_dict(state)
             stack.keep(len(live))
