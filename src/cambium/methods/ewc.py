@@ -5,17 +5,15 @@ The online form is from Schwarz et al., "Progress & Compress", arXiv 1805.06370.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from functools import partial
 
 from pydantic import Field, NonNegativeFloat
-from torch import Tensor
 
 from cambium.data.stage import Stage
 from cambium.engine.accumulating import Named
-from cambium.engine.loading import Batch
 from cambium.methods.penalising import PenaltyMethod, Sampled
 from cambium.methods.registry import register
-from cambium.parts.importance import FisherLabel, log_likelihoods
+from cambium.parts.importance import FisherLabel
 
 
 @register("ewc")
@@ -31,11 +29,7 @@ class EWC(PenaltyMethod):
 
     def learn(self, stage: Stage) -> None:
         settings = self.settings
-
-        def likelihoods(batch: Batch) -> Iterator[Tensor]:
-            logits = self.competing(self.logits(batch.pixels), batch.labels)
-            return log_likelihoods(logits, batch.labels, settings.fisher_label)
-
+        likelihoods = partial(self.likelihoods, which=settings.fisher_label)
         with self.sparing_other_heads(stage):
             deque(self.steps(stage, stage.images, settings.strength / 2), maxlen=0)
         self.consolidate(self.importances(likelihoods, settings.batches(self.engine, stage.images)))

@@ -17,6 +17,7 @@ from cambium.engine.loading import Batch
 from cambium.engine.optimising import Optimiser, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Offer, Scores
+from cambium.metrics import stage_of_classes
 from cambium.nets import kernels
 from cambium.parts.heads import LinearHead, keeping_rows
 from cambium.parts.snapshots import frozen_copy
@@ -55,9 +56,7 @@ class NetMethod(Method):
         planned = layout.plan.classes if layout.plan and self.settings.softmax == "all" else 0
         self.head.grow(max(layout.total, planned))
         self.totals.append(layout.total)
-        self.groups = torch.searchsorted(
-            torch.tensor(self.totals), torch.arange(layout.total), right=True
-        )
+        self.groups = torch.from_numpy(stage_of_classes(self.totals))
 
     def restart(self) -> None:
         """Returns to the backbone's first weights, under a new head."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
 
 from cambium import progress
 from cambium.data.images import ImageSet
@@ -16,7 +17,7 @@ from cambium.engine.trainer import Step
 from cambium.methods.network import NetMethod, Softmax
 from cambium.nets import kernels
 from cambium.parts.anchors import Anchor
-from cambium.parts.importance import Objectives, importances
+from cambium.parts.importance import FisherLabel, Objectives, importances, log_likelihoods
 from cambium.settings import Settings
 
 MEASURED_VALUES = 2**19  # of input in a batch
@@ -46,6 +47,10 @@ class PenaltyMethod(NetMethod):
             gradients = trainer.gradients(self.plain_loss, batch)
             trainer.apply(self.anchor.penalised(gradients, weights, strength))
             yield Step(trainer.epoch, batch, gradients)
+
+    def likelihoods(self, batch: Batch, which: FisherLabel = "true") -> Iterator[Tensor]:
+        logits = self.competing(self.logits(batch.pixels), batch.labels)
+        return log_likelihoods(logits, batch.labels, which)
 
     def importances(
         self, objectives: Objectives, batches: Iterator[Batch], power: Literal[1, 2] = 2

@@ -4,21 +4,16 @@ Chaudhry, Dokania, Ajanthan and Torr, "Riemannian Walk for Incremental Learning:
 Forgetting and Intransigence", arXiv 1801.10112.
 """
 
-from collections.abc import Iterator
-
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
 
 from cambium.data.stage import Stage
 from cambium.engine.accumulating import Named
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
 from cambium.engine.state import NamedTensors
 from cambium.methods.penalising import PenaltyMethod
 from cambium.methods.registry import register
 from cambium.parts.exemplars import Budget, Exemplars
-from cambium.parts.importance import log_likelihoods
 from cambium.parts.paths import Path
 
 
@@ -52,16 +47,12 @@ class RWalk(PenaltyMethod):
         fisher = {name: self.fisher.like(name, weight) for name, weight in weights.items()}
         path, gained = Path(weights), {name: torch.zeros_like(w) for name, w in weights.items()}
 
-        def likelihoods(batch: Batch) -> Iterator[Tensor]:
-            logits = self.competing(self.logits(batch.pixels), batch.labels)
-            return log_likelihoods(logits, batch.labels, "true")
-
         def score_the_path() -> None:
             for name, gain, distance in path.finish():
                 gained[name] += gain / (fisher[name] * distance.square() / 2 + settings.damping)
 
         for count, step in enumerate(self.steps(stage, images, settings.strength), 1):
-            for name, found in self.importances(likelihoods, iter([step.batch])).items():
+            for name, found in self.importances(self.likelihoods, iter([step.batch])).items():
                 fisher[name].lerp_(found, settings.recency)
             path.extend(step.gradients.tensors)
             if count % settings.interval == 0:

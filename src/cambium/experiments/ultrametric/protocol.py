@@ -54,7 +54,7 @@ class Protocol:
     def batches(self, stride: int) -> list[np.ndarray]:
         """The positions in each batch of this stride, from 0; those replayed come last."""
         fresh = np.split(np.arange(stride * self.stride, (stride + 1) * self.stride), self.cuts)
-        if not self.options.memory_sz or self.options.method:
+        if not self.options.memory_sz:
             return fresh
         return [np.append(rows, self._replayed[rows]) if rows[0] else rows for rows in fresh]
 
