@@ -9,6 +9,7 @@ from cambium import Model, defaults
 from cambium.data.images import ImageSet
 from cambium.data.named.digits import Digits
 from cambium.methods import registry
+from cambium.methods.aligning import AlignedMethod
 from cambium.methods.multiple_models import MultipleModels
 from cambium.methods.network import NetMethod
 
@@ -17,6 +18,15 @@ SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress"
 MLP = "scratch:mlp-64"
 TINY = {"backbone": MLP, "image_size": 8, "precision": "fp32", "progress": False, "device": "cpu"}
 SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
+
+
+SLOW = {"net_lr_scale": 0.01}
+RECENT = {
+    **dict.fromkeys(("slca", "cofima"), SLOW),
+    **dict.fromkeys(("ranpac", "fecam", "anacp"), {"epochs": 1}),
+    "e2-lora": {"optimizer": "sgd", "lr": 0.01, "net_lr_scale": 0.01},
+    "duct": {"lr": 0.03, "first_lr": None, "net_lr_scale": 0.002, "transport": 0.05},
+}
 
 
 def small_model(method=defaults.METHOD, **options):
@@ -49,7 +59,10 @@ def quick_settings(method):
     wanted = {"optimizer": "adam", "schedule": "cosine", "lr": rates.get(method, 1e-4)}
     wanted |= {"epochs": 8 if method in rates else 5, "batch_size": 12}
     wanted |= {"first_epochs": 5, "first_lr": 1e-4, "memory_per_class": 6, "components": 6}
-    return declared(method, **wanted)
+    wanted |= {"width": 500, "align_epochs": 5, "align_samples": 32, "align_lr": 0.01}
+    if issubclass(registry.by_name(method), AlignedMethod):
+        wanted |= {"head_lr_scale": 1, "first_lr": None, "lr": 5e-3, "net_lr_scale": 0.2}
+    return declared(method, **wanted | RECENT.get(method, {}))
 
 
 @cache

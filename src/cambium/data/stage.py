@@ -38,3 +38,8 @@ class Stage(Layout):
     @property
     def present(self) -> list[int]:
         return self.images.present
+
+    @property
+    def absent(self) -> list[int]:
+        """The known classes without an image here."""
+        return sorted({*range(self.total)} - {*self.present})

@@ -39,8 +39,8 @@ class Gradients:
 
 
 class Accumulator:
-    def __init__(self, engine: Engine, module: nn.Module) -> None:
-        self.engine, self.module = engine, module
+    def __init__(self, engine: Engine, module: nn.Module, whole_batches: bool = False) -> None:
+        self.engine, self.module, self._whole = engine, module, whole_batches
         self.trained = Parts(module).trained
         """As of the latest gradient."""
         self._piece = engine.micro_batch
@@ -50,7 +50,8 @@ class Accumulator:
 
     def __call__(self, loss: Loss, batch: Batch, phase: str, step: int) -> Gradients:
         engine, parts = self.engine, Parts(self.module)
-        self.trained, splits = parts.trained, engine.device.type == "cpu" and not parts.batch_norms
+        self.trained = parts.trained
+        splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
             most = CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
             slices = even_slices(len(batch), self._piece or max(1, most))

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cambium import progress
 from cambium.data.augmenting import augment, changes_pixels
@@ -17,15 +17,19 @@ from cambium.engine import randomness
 from cambium.engine.encoding import Features
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
-from cambium.engine.inference import over_batches
+from cambium.engine.inference import batch_size, over_batches
 from cambium.engine.loading import Batch, ahead, decode_batch, to_batch, to_device
 from cambium.engine.screening import Screen
+from cambium.engine.streams import even_slices, in_streams
+from cambium.nets import kernels
 from cambium.nets.backbone import Backbone
 
 # Larger images keep a net busy for longer than they take to decode.
 RESIDENT_SIDE, RESIDENT_BYTES = 64, 2**30
 GROUP_VALUES = 2**17
+PASS_IMAGES = 128  # augmented at a time; fixed, so that every device gets the same draws
 
+Result = TypeVar("Result")
 Loader = Callable[..., Iterator[Batch]]
 """From arrays of rows, and keys that decide the augmentation, to their batches."""
 Preview = Callable[[ImageSet, Batch | None], None]
@@ -135,6 +139,25 @@ class Engine:
                 parts.append({name: values.cpu() for name, values in part.items()})
                 advance(rows.stop - rows.start)
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def passing(
+        self, function: Callable[[Tensor], Result], images: ImageSet, *keys: int | str
+    ) -> Iterator[Result]:
+        """`function(pixels)` without gradients, in order, for images that may be augmented."""
+
+        def compute(pixels: Tensor) -> Result:
+            with torch.no_grad(), kernels.computing_in(self.hardware.dtype):
+                return function(pixels)
+
+        rows = np.split(np.arange(len(images)), range(PASS_IMAGES, len(images), PASS_IMAGES))
+        for batch in self.batches(images, rows, "pass", *keys):
+            slices = even_slices(len(batch), batch_size(images.view, self.hardware))
+            pieces = [batch.pixels[each] for each in slices]
+            yield from (in_streams if self.device.type == "cpu" else map)(compute, pieces)
+
+    def augmented_features(self, net: nn.Module, images: ImageSet, *keys: int | str) -> Batch:
+        """Of one random view of each image, for training a head while the net stands still."""
+        return self.as_batch(torch.cat([*self.passing(net, images.augmented(), *keys)]), images)
 
     def shuffled(self, count: int, batch_size: int, *keys: int | str) -> list[np.ndarray]:
         """A random order of `count` rows, cut into batches; the last may be smaller."""

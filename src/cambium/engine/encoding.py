@@ -128,6 +128,10 @@ class Features:
             lambda pixels, _: function(pixels).float().cpu(), images, self.hardware, self.workers
         )
         ids, result = images.ids if table else [], torch.empty(0)
+        tables = [(table, slice(None))] if table else []
+        tapped = isinstance(encoder, Pretrained) and encoder.taps and encoder.readout == "pooled"
+        if table and tapped and self.on_disk:  # a method without taps reads the last columns
+            tables.append((self._table(PRETRAINED, images.view), slice(-self.backbone.width, None)))
         with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
             try:
                 for rows, features in batches:
@@ -140,13 +144,13 @@ class Features:
                     if rows.start == 0:
                         result = torch.empty(len(images), *features.shape[1:])
                     result[rows] = features
-                    if table:
-                        table.add(ids[rows], result[rows])
+                    for each, columns in tables:
+                        each.add(ids[rows], result[rows, columns])
                     self.encoded += len(features)
                     advance(len(features))
             finally:
-                if table:
-                    table.flush()  # an interrupted run keeps its work
+                for each, _ in tables:
+                    each.flush()  # an interrupted run keeps its work
         return result
 
     def _table(self, encoder: Encoder, view: View) -> FeatureTable:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cambium.data.images import ImageSet
+from cambium.data.view import View
 from cambium.engine.hardware import Hardware
 from cambium.engine.loading import ahead, decode_batch, to_batch
 from cambium.engine.streams import even_slices, in_streams
@@ -21,14 +22,16 @@ CPU_PIXELS = 4 * 224**2
 GPU_PIXELS = 128 * 224**2
 
 
+def batch_size(view: View, hardware: Hardware) -> int:
+    values = 3 * (CPU_PIXELS if hardware.device.type == "cpu" else GPU_PIXELS) // view.channels
+    return max(1, min(1024, values // view.size**2))
+
+
 def over_batches(
     function: Callable[[Tensor, slice], Result], images: ImageSet, hardware: Hardware, workers: int
 ) -> Iterator[tuple[slice, Result]]:
     """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order."""
-    on_cpu = hardware.device.type == "cpu"
-    values = 3 * (CPU_PIXELS if on_cpu else GPU_PIXELS) // images.view.channels
-    size = max(1, min(1024, values // images.view.size**2))
-    batches = even_slices(len(images), size)
+    batches = even_slices(len(images), batch_size(images.view, hardware))
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_batch(images.subset(rows))
@@ -48,7 +51,7 @@ def over_batches(
         first, second = slice(rows.start, rows.start + half), slice(rows.start + half, rows.stop)
         return compute(first, decoded[:half]) + compute(second, decoded[half:])
 
-    if on_cpu:  # each stream decodes for itself, so none waits for a decoder
+    if hardware.device.type == "cpu":  # each stream decodes for itself, so none waits for a decoder
         for results in in_streams(lambda rows: compute(*decode(rows)), batches):
             yield from results
     else:

@@ -62,6 +62,15 @@ class Training(Settings):
         return self.min_lr + (self.lr - self.min_lr) * (1 + cosine) / 2
 
 
+class QuarterCosine(Training):
+    """Training whose cosine is that of CODA-Prompt's code: a quarter wave, an epoch late."""
+
+    def lr_at(self, epoch: int) -> float:
+        if self.schedule != "cosine":
+            return super().lr_at(epoch)
+        return self.lr * math.cos(0.495 * math.pi * max(epoch - 1, 0) / max(self.epochs - 1, 1))
+
+
 class StagedTraining(Training):
     """Training whose first stage may differ from the later ones."""
 
@@ -97,9 +106,26 @@ class Optimiser(NamedTensors):
 
     @torch.no_grad()
     def step(
+        self,
+        parameters: Mapping[str, Tensor],
+        gradients: Mapping[str, Tensor],
+        lr: float | Mapping[str, float],
+    ) -> None:
+        """`lr` may differ by name. A parameter without a gradient gets no momentum and no decay."""
+        if most := self.settings.clip_norm:
+            share = (most / nn.utils.get_total_norm(gradients.values())).clamp(max=1)
+            gradients = {name: gradient * share for name, gradient in gradients.items()}
+        if isinstance(lr, Mapping):
+            for rate in set(lr.values()):
+                self._move(parameters, {n: g for n, g in gradients.items() if lr[n] == rate}, rate)
+        else:
+            self._move(parameters, gradients, lr)
+        self.steps += 1
+        self.tensors["steps"].fill_(self.steps)
+
+    def _move(
         self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float
     ) -> None:
-        """Parameters without a gradient stay as they are: no momentum, no decay."""
         settings, moved = self.settings, {name: parameters[name] for name in gradients}
         tensors = list(moved.values())
         # Fused kernels pair values by their address.
@@ -107,9 +133,6 @@ class Optimiser(NamedTensors):
             g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
             for p, g in zip(tensors, gradients.values(), strict=True)
         ]
-        if settings.clip_norm:
-            share = (settings.clip_norm / nn.utils.get_total_norm(alike)).clamp(max=1)
-            alike = [gradient * share for gradient in alike]
 
         def state(slot: str) -> list[Any]:
             shapes = {name: p.new_empty(()) if slot == "step" else p for name, p in moved.items()}
@@ -131,5 +154,3 @@ class Optimiser(NamedTensors):
             adam(tensors, alike, state("exp_avg"), state("exp_avg_sq"), [], state("step"), **shared)
         # Packed weights and remembered features notice a change by the version counter.
         torch.autograd.graph.increment_version(tensors)
-        self.steps += 1
-        self.tensors["steps"].fill_(self.steps)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,6 @@ from cambium.data.images import ImageSet
 from cambium.engine.accumulating import Accumulator, Gradients, Loss
 from cambium.engine.core import Engine
 from cambium.engine.loading import Batch
-from cambium.engine.modes import Parts
 from cambium.engine.optimising import Optimiser, Training
 from cambium.errors import CambiumError
 from cambium.nets import kernels
@@ -34,6 +33,8 @@ class Trainer:
     A method that keeps `optimiser` as an attribute saves its momentum and step count, and may hand
     it to a later trainer.
     `phase` names it in the history and gives it randomness of its own.
+    `lr_scales` multiplies the rate of the parameters whose names begin so; the first match counts.
+    `whole_batches` is for a loss that compares a batch's images, and so cannot be split.
     """
 
     def __init__(
@@ -43,16 +44,19 @@ class Trainer:
         training: Training,
         phase: str = "train",
         optimiser: Optimiser | None = None,
+        *,
+        lr_scales: Mapping[str, float] | None = None,
+        whole_batches: bool = False,
     ) -> None:
         self.engine, self.module, self.settings, self.phase = engine, module, training, phase
         self.optimiser = optimiser or Optimiser(training)
         self.optimiser.settings = training
         self.epoch = self.position = 0  # of the batch in hand
-        self._accumulator = Accumulator(engine, module)
-
-    @property
-    def trained(self) -> dict[str, nn.Parameter]:
-        return Parts(self.module).trained
+        self._accumulator = Accumulator(engine, module, whole_batches)
+        self._scaled = {
+            prefix: training.model_copy(update={"lr": scale * training.lr})
+            for prefix, scale in (lr_scales or {}).items()
+        }
 
     def batches(self, data: ImageSet | Batch) -> Iterator[Batch]:
         """Every epoch's batches, shuffled. A `Batch` stands for data that is already tensors."""
@@ -88,8 +92,7 @@ class Trainer:
                         f"The loss {name!r} became {float(value)} in epoch {self.epoch + 1} of "
                         f"stage {engine.stage + 1} ({self.phase}). Lower the learning rate."
                     )
-        lr = self.settings.lr_at(self.epoch)
-        self.optimiser.step(self._accumulator.trained, gradients.tensors, lr)
+        self.optimiser.step(self._accumulator.trained, gradients.tensors, self._lr(gradients))
         engine.history.add(
             (engine.stage, self.phase, self.epoch), gradients.terms, gradients.images
         )
@@ -113,3 +116,13 @@ class Trainer:
         self, loss: Loss, images: ImageSet | Batch, prepare: Callable[[Batch], Batch] | None = None
     ) -> None:
         deque(self.steps(loss, images, prepare), maxlen=0)
+
+    def _lr(self, gradients: Gradients) -> float | dict[str, float]:
+        usual = self.settings.lr_at(self.epoch)
+        if not self._scaled:
+            return usual
+        rates = {prefix: scaled.lr_at(self.epoch) for prefix, scaled in self._scaled.items()}
+        return {
+            name: next((lr for prefix, lr in rates.items() if name.startswith(prefix)), usual)
+            for name in gradients.tensors
+        }

@@ -4,7 +4,6 @@ Smith et al., "CODA-Prompt: COntinual Decomposed Attention-based Prompting for R
 Continual Learning", arXiv 2211.13218.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Literal
 
@@ -17,7 +16,7 @@ from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder
 from cambium.engine.loading import Batch
-from cambium.engine.optimising import Training
+from cambium.engine.optimising import QuarterCosine
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
 from cambium.methods.base import Inputs, Method, Scores
@@ -32,7 +31,7 @@ from cambium.parts.losses import local_cross_entropy
 class CodaPrompt(Method):
     """Builds each image's prefixes for a frozen ViT from components, weighted by attention."""
 
-    class Settings(Training, Method.Settings):
+    class Settings(QuarterCosine, Method.Settings):
         epochs: NonNegativeInt = 20
         batch_size: PositiveInt = 128
         drop_last: bool = True
@@ -47,12 +46,6 @@ class CodaPrompt(Method):
         """The blocks with a prefix."""
         orthogonality: NonNegativeFloat = 0.0
         """The weight of the penalty on components that are not orthonormal."""
-
-        def lr_at(self, epoch: int) -> float:
-            """The authors' cosine is a quarter wave, an epoch late."""
-            if self.schedule != "cosine":
-                return super().lr_at(epoch)
-            return self.lr * math.cos(0.495 * math.pi * max(epoch - 1, 0) / max(self.epochs - 1, 1))
 
     needs = frozenset({"vit", "boundaries", "plan"})
     reads_pixels = True

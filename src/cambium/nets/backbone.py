@@ -168,8 +168,19 @@ class Backbone:
                 self._net, self._placed = self._net.to(self.device), self.device
             return self._net
 
-    def trainable_copy(self) -> Net:
-        return copy.deepcopy(self.net).requires_grad_(True)
+    def trainable_copy(self, only: Callable[[str], bool] = lambda name: True) -> Net:
+        """Parameters whose names are not chosen stay the backbone's: shared, and not saved."""
+        frozen = {name: p for name, p in self.net.named_parameters() if not only(name)}
+        net = copy.deepcopy(self.net, {id(parameter): parameter for parameter in frozen.values()})
+        for name, parameter in frozen.items():
+            path, _, attribute = name.rpartition(".")
+            delattr(net.get_submodule(path), attribute)
+            net.get_submodule(path).register_buffer(attribute, parameter.detach(), persistent=False)
+        return net.requires_grad_(True)
+
+    def last_blocks(self, count: int) -> tuple[int, ...]:
+        """The taps that read so many blocks, or all there are; none for a net that is no ViT."""
+        return tuple(range(-min(count, self.description.depth or 1), -1))
 
 
 def _build(architecture: Architecture, weights: Weights, size: int) -> Net:

@@ -58,8 +58,8 @@ def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for float32 matrices on the CPU. On AMD, oneDNN is far faster than MKL."""
-    if not has_onednn() or not a.numel():
+    """a @ b for float32 matrices, without gradients. On AMD, oneDNN is far faster than MKL."""
+    if torch.compiler.is_exporting() or not (a.is_cpu and has_onednn() and a.numel() * b.numel()):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
 
@@ -73,11 +73,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attention_weights(q, k) @ v
+
+
+def attention_weights(q: Tensor, k: Tensor) -> Tensor:
     # Softmax ignores a shift of the keys, and centred keys give small scores that bf16 holds well.
     k = k.contiguous()
     centred = k - k.mean(-2, keepdim=True).detach()
-    weights = (q * q.shape[-1] ** -0.5) @ centred.transpose(-1, -2)
-    return weights.softmax(-1) @ v
+    return ((q * q.shape[-1] ** -0.5) @ centred.transpose(-1, -2)).softmax(-1)
 
 
 @cache

@@ -1,13 +1,27 @@
 """Small trained additions to a frozen ViT. Each maps pixels to features."""
 
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Literal, Self, get_args
 
 import torch
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from cambium.errors import UnsuitableError
 from cambium.nets.backbone import Backbone
-from cambium.nets.insertions import BlockInsertions, Insertions, Site
+from cambium.nets.insertions import BlockInsertions, Insertions, Projection, Site
+from cambium.nets.net import Net
+from cambium.settings import Settings
+
+
+def projections(backbone: Backbone, site: Projection, net: Net | None = None) -> list[nn.Linear]:
+    """That layer of each block, in the backbone or in a copy of it."""
+    blocks = [(net or backbone.net).model.blocks[index] for index in range(backbone.depth)]
+    if site in ("qkv", "proj"):
+        return [getattr(block.attn, site) for block in blocks]
+    if type(blocks[0].mlp).__name__ != "Mlp":
+        raise UnsuitableError(f"This method needs a plain MLP, unlike {backbone.name}'s.")
+    return [getattr(block.mlp, site) for block in blocks]
 
 
 class Adaptation(nn.Module):
@@ -18,8 +32,17 @@ class Adaptation(nn.Module):
     def insertions(self) -> Insertions:
         raise NotImplementedError
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.backbone.net(pixels, self.insertions())
+    def forward(self, pixels: Tensor, *, taps: Sequence[int] = ()) -> Tensor:
+        return self.backbone.net(pixels, self.insertions(), taps=taps)
+
+
+class AdapterShape(Settings):
+    bottleneck: PositiveInt = 64
+    """The width inside an adapter."""
+    adapter_scale: PositiveFloat = 0.1
+    """Multiplies an adapter's output."""
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """Inside an adapter."""
 
 
 class Adapter(nn.Module):
@@ -45,6 +68,10 @@ class Adapters(Adaptation):
             Adapter(backbone.width, bottleneck, scale, dropout) for _ in range(backbone.depth)
         )
 
+    @classmethod
+    def shaped(cls, backbone: Backbone, shape: AdapterShape) -> Self:
+        return cls(backbone, shape.bottleneck, shape.adapter_scale, shape.dropout)
+
     def insertions(self) -> Insertions:
         return Insertions(blocks={i: BlockInsertions(adapter=a) for i, a in enumerate(self.blocks)})
 
@@ -67,13 +94,8 @@ class ScalesAndShifts(Adaptation):
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        width, mlp = backbone.width, backbone.net.model.blocks[0].mlp
-        if type(mlp).__name__ != "Mlp":
-            raise UnsuitableError(f"Scale and shift needs a plain MLP, unlike {backbone.name}'s.")
-        widths = dict.fromkeys(get_args(Site), width) | {
-            "qkv": 3 * width,
-            "fc1": mlp.fc1.out_features,
-        }
+        width, hidden = backbone.width, projections(backbone, "fc1")[0].out_features
+        widths = dict.fromkeys(get_args(Site), width) | {"qkv": 3 * width, "fc1": hidden}
         self.patches, self.norm = ScaleShift(width), ScaleShift(width)
         self.blocks = nn.ModuleList(
             nn.ModuleDict({site: ScaleShift(size) for site, size in widths.items()})

@@ -15,7 +15,7 @@ def cosine(features: Tensor, rows: Tensor) -> Tensor:
 
 
 @contextmanager
-def keeping_rows(head: nn.Module, rows: Tensor) -> Iterator[None]:
+def keeping_rows(head: nn.Module, rows: Tensor | list[int]) -> Iterator[None]:
     """Undoes what weight decay and momentum do to rows that the block's loss does not train."""
     kept = [(tensor, tensor.detach()[rows]) for tensor in head.parameters() if tensor.ndim]
     yield
@@ -24,7 +24,7 @@ def keeping_rows(head: nn.Module, rows: Tensor) -> Iterator[None]:
             tensor[rows] = values
 
 
-def _uniform(weight: Tensor, bias: Tensor) -> None:
+def uniform_weights(weight: Tensor, bias: Tensor) -> None:
     bound = math.sqrt(3 / weight.shape[1])
     weight.uniform_(-bound, bound)
 
@@ -45,7 +45,10 @@ class LinearHead(nn.Module):
     """By default new weights are uniform in ±√(3 / width) and new biases zero."""
 
     def __init__(
-        self, width: int, classes: int = 0, initialise: Callable[[Tensor, Tensor], None] = _uniform
+        self,
+        width: int,
+        classes: int = 0,
+        initialise: Callable[[Tensor, Tensor], None] = uniform_weights,
     ) -> None:
         super().__init__()
         self.initialise = initialise
@@ -89,17 +92,27 @@ class CorrectedHead(LinearHead):
 
 
 class CosineHead(nn.Module):
-    """z_c = σ cos(w_c, f), with one trained σ that starts at `scale`."""
+    """z_c = σ cos(w_c, f), with one σ that starts at `scale`, and is trained unless `fixed`."""
 
-    def __init__(self, width: int, classes: int = 0, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        width: int,
+        classes: int = 0,
+        scale: float = 1.0,
+        fixed: bool = False,
+        initialise: Callable[[Tensor, Tensor], None] | None = None,
+    ) -> None:
         super().__init__()
+        self.initialise = initialise
         self.weight = nn.Parameter(torch.empty(0, width))
-        self.scale = nn.Parameter(torch.tensor(scale))
+        self.scale = nn.Parameter(torch.tensor(scale), requires_grad=not fixed)
         self.grow(classes)
 
     def grow(self, classes: int) -> None:
         old_classes, width = self.weight.shape
         rows = torch.empty(classes - old_classes, width).uniform_(-(width**-0.5), width**-0.5)
+        if self.initialise:
+            self.initialise(rows, torch.empty(0))
         self.weight = nn.Parameter(torch.cat([self.weight.detach(), rows.to(self.weight)]))
 
     def forward(self, features: Tensor) -> Tensor:

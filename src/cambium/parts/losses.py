@@ -11,11 +11,16 @@ from torch.nn import functional as F
 Distance = Literal["mse", "l1"]
 
 
-def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
-    """A softmax over `classes` alone, so that absent classes are not pushed down."""
+def among(logits: Tensor, classes: Sequence[int]) -> Tensor:
+    """The logits, with all other classes ruled out."""
     mask = torch.full((logits.shape[1],), -torch.inf)
     mask[list(classes)] = 0
-    return F.cross_entropy(logits + mask.to(logits.device, non_blocking=True), labels)
+    return logits + mask.to(logits.device, non_blocking=True)
+
+
+def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
+    """A softmax over `classes` alone, so that absent classes are not pushed down."""
+    return F.cross_entropy(among(logits, classes), labels)
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

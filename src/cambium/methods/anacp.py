@@ -1,0 +1,102 @@
+"""AnaCP: ridge regression onto class targets that are spread apart, and a second one to classify.
+
+Momeni, Xiao and Liu, "AnaCP: Toward Upper-Bound Continual Learning via Analytic Contrastive
+Projection", arXiv 2511.13880.
+"""
+
+from typing import Any, Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.optimising import Optimizer
+from cambium.methods.analytic import AnalyticMethod
+from cambium.methods.registry import register
+from cambium.parts.first_stage import Kind
+from cambium.parts.ridge import RandomFeatures, RidgeSums
+from cambium.parts.statistics import ClassStatistics
+
+JITTER = 1e-4  # on the diagonal of the covariance
+
+
+@register("anacp")
+class AnaCP(AnalyticMethod):
+    """Adapts in the first stage; then an analytic contrastive projection and classifier."""
+
+    class Settings(AnalyticMethod.Settings):
+        adaptation: Kind = "mlp-lora"
+        tuning_head: Literal["cosine", "linear"] = "linear"
+        head_lr_scale: PositiveFloat = 10.0
+        optimizer: Optimizer = "adam"
+        lr: PositiveFloat = 1e-4
+        weight_decay: NonNegativeFloat = 0.0
+        schedule: Literal["constant", "step", "cosine"] = "constant"
+        epochs: NonNegativeInt = 10
+        batch_size: PositiveInt = 128
+        width: PositiveInt = 5000
+        """The number of random features in each regression."""
+        heads: PositiveInt = 3
+        """Projections, whose unit outputs are averaged."""
+        ridge: PositiveFloat = 100.0
+        """λ, the penalty in every regression."""
+        samples: PositiveInt = 100
+        """Features drawn for each class, to fit the classifier to."""
+
+    projections: Tensor
+    """(heads, width, classes): from random features to the shares of each class's target."""
+    targets: Tensor
+    weight: Tensor
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.statistics = ClassStatistics(self.width, pooled=True)
+        lifts = [
+            RandomFeatures(self.width, settings.width, F.gelu) for _ in range(settings.heads + 1)
+        ]
+        self.lift = lifts[0]
+        self.lifts: Any = nn.ModuleList(lifts[1:])
+        self.sums: Any = nn.ModuleList(RidgeSums(settings.width) for _ in self.lifts)
+
+    def grow(self, layout: Layout) -> None:
+        width, total = self.settings.width, layout.total
+        for part in (self.statistics, *self.sums):
+            part.grow(total)
+        self.register_buffer("projections", torch.zeros(len(self.sums), width, total))
+        self.register_buffer("targets", torch.zeros(total, self.width))
+        self.register_buffer("weight", torch.zeros(width, total))
+
+    def fit(self, features: Tensor, stage: Stage) -> None:
+        settings, unit, labels = self.settings, F.normalize(features), stage.images.labels
+        self.statistics.add(unit, labels)
+        variances, axes = torch.linalg.eigh(self.statistics.covariance)
+        deviations, means = (variances + JITTER).sqrt(), self.statistics.means
+        self.targets.copy_(spread_apart(means, axes / deviations @ axes.T))
+        for projection, lift, sums in zip(self.projections, self.lifts, self.sums, strict=True):
+            sums.add(lift, unit, labels)
+            projection.copy_(sums.solve(settings.ridge))
+        classes = torch.arange(stage.total).repeat_interleave(settings.samples)
+        root = (axes * deviations @ axes.T).float()
+        drawn = means.float()[classes] + torch.randn(len(classes), self.width) @ root
+        replay = RidgeSums(settings.width, stage.total)
+        replay.add(self.lift, self._projected(drawn.to(self.engine.device)), classes.numpy())
+        self.weight.copy_(replay.solve(settings.ridge))
+
+    def score(self, features: Tensor) -> Tensor:
+        return self.lift.through(self._projected(F.normalize(features)), self.weight)
+
+    def _projected(self, unit: Tensor) -> Tensor:
+        heads = zip(self.lifts, self.projections, strict=True)
+        outputs = [F.normalize(lift.through(unit, each) @ self.targets) for lift, each in heads]
+        return torch.stack(outputs).mean(0)
+
+
+def spread_apart(means: Tensor, whitening: Tensor) -> Tensor:
+    """Unit rows of U (S + I) Vᵀ W + μ̄, where (μ - μ̄) W = U S Vᵀ."""
+    centre = means.mean(0)
+    left, values, right = torch.linalg.svd((means - centre) @ whitening, full_matrices=False)
+    values = values + (values > 1e-8)  # centring leaves one direction to chance
+    return F.normalize(left * values @ right @ whitening + centre)

@@ -1,0 +1,121 @@
+"""DUCT: each stage tunes the pre-trained net anew, and the changes of all stages are added up.
+
+Zhou, Cai, Ye, Zhang and Zhan, "Dual Consolidation for Pre-Trained Model-Based Domain-Incremental
+Learning", arXiv 2410.00911; as PILOT carries it over to new classes.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.loading import Batch
+from cambium.engine.optimising import StagedTraining
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.registry import register
+from cambium.parts.heads import CosineHead, cosine, keeping_rows
+from cambium.parts.losses import local_cross_entropy
+from cambium.parts.statistics import ClassStatistics
+from cambium.parts.transport import transport_plan
+
+
+@register("duct")
+class DUCT(Method):
+    """Adds up the stages' changes to the net, and mixes new rows of the head into the old."""
+
+    class Settings(StagedTraining, Method.Settings):
+        epochs: NonNegativeInt = 10
+        lr: PositiveFloat = 0.1
+        batch_size: PositiveInt = 128
+        weight_decay: NonNegativeFloat = 5e-4
+        net_lr_scale: PositiveFloat = 0.01
+        """Multiplies the learning rate of the net."""
+        slow_epochs: NonNegativeInt = 5
+        """The first so many epochs of a phase have a third of the rate."""
+        merge: NonNegativeFloat = 0.25
+        """The share of a stage's change that is kept, if its class means have not moved."""
+        head_epochs: NonNegativeInt = 5
+        """Then the head trains alone, on one augmented view of each image."""
+        head_lr: PositiveFloat = 1e-3
+        """The learning rate for that."""
+        transport: float = Field(0.25, ge=0, le=1)
+        """η, the share of an old row that is replaced by the new rows of similar classes."""
+        sinkhorn: PositiveFloat = 0.02
+        """The entropic regularisation of that transport."""
+
+        def lr_at(self, epoch: int) -> float:
+            return super().lr_at(epoch) / (3 if epoch < self.slow_epochs else 1)
+
+    needs = frozenset[Need]({"boundaries"})
+    settings: Settings
+    mixed: Tensor
+    """The head's rows after the transport."""
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        width = engine.backbone.width
+        self.net = engine.backbone.trainable_copy().requires_grad_(False)
+        self.head, self.pretrained = CosineHead(width), ClassStatistics(width)
+        self.register_buffer("mixed", torch.zeros(0, width))
+        self.earlier: list[range] = []
+
+    def grow(self, layout: Layout) -> None:
+        self.head.grow(layout.total)
+        self.pretrained.grow(layout.total)
+        self.mixed = F.pad(self.mixed, (0, 0, 0, len(layout.new)))
+        self.earlier.append(layout.new)
+
+    def learn(self, stage: Stage) -> None:
+        engine, settings, present = self.engine, self.settings.at(stage.index), stage.present
+        self.pretrained.add(engine.features(stage.images), stage.images.labels)
+
+        def train(net: nn.Module, data: Any, phase: str, **changes: Any) -> None:
+            whole, scales = nn.Sequential(net, self.head), {"0.": settings.net_lr_scale}
+
+            def loss(batch: Batch) -> dict[str, Tensor]:
+                return {"ce": local_cross_entropy(whole(batch.pixels), batch.labels, present)}
+
+            training = settings.replace(**changes)
+            with keeping_rows(self.head, stage.absent):
+                Trainer(engine, whole, training, phase, lr_scales=scales).fit(loss, data)
+
+        tuned = engine.backbone.trainable_copy()
+        train(tuned, stage.images.augmented(), "train")
+        self._merge(tuned, stage)
+        if settings.head_epochs:
+            features = engine.augmented_features(self.net, stage.images, "head")
+            train(nn.Identity(), features, "head", epochs=settings.head_epochs, lr=settings.head_lr)
+        self._transport(stage)
+
+    @torch.no_grad()
+    def _merge(self, tuned: nn.Module, stage: Stage) -> None:
+        moved = self.engine.augmented_features(tuned, stage.images, "similarity")
+        sums = F.one_hot(moved.labels).T.float() @ moved.pixels
+        kept = F.cosine_similarity(sums[stage.present].cpu(), self.pretrained.means[stage.present])
+        nets = (self.net, tuned, self.engine.backbone.net)
+        for merged, after, before in zip(*(net.parameters() for net in nets), strict=True):
+            merged.add_(after - before, alpha=self.settings.merge * float(kept.mean()))
+
+    @torch.no_grad()
+    def _transport(self, stage: Stage) -> None:
+        s, means, rows = self.settings, self.pretrained.means, self.head.weight[stage.present]
+        for classes in self.earlier[:-1]:
+            if old := sorted({*classes} - {*stage.present}):
+                plan = transport_plan(means[stage.present], means[old], s.sinkhorn, norm=2)
+                mixtures = F.normalize(plan, p=1, dim=0).to(rows).T @ rows
+                self.mixed[old] = self.mixed[old].lerp(mixtures, s.transport)
+        self.mixed[stage.present] = rows
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"features": self.net}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        mixed = self.head.scale * cosine(inputs["features"], self.mixed)
+        return {"head": mixed, "without transport": self.head(inputs["features"])}

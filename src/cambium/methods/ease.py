@@ -1,0 +1,117 @@
+"""EASE: a new adapter for each stage, and old classes' prototypes in its space by analogy.
+
+Zhou, Sun, Ye and Zhan, "Expandable Subspace Ensemble for Pre-Trained Model-Based Class-Incremental
+Learning", arXiv 2403.12030.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import PRETRAINED, Encoder, as_function
+from cambium.engine.optimising import Schedule, StagedTraining
+from cambium.engine.trainer import Trainer
+from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.registry import register
+from cambium.methods.simplecil import SimpleCIL
+from cambium.parts.adaptations import Adapters, AdapterShape
+from cambium.parts.heads import CosineHead, cosine
+from cambium.parts.losses import local_cross_entropy
+from cambium.parts.statistics import ClassStatistics
+
+
+@register("ease")
+class EASE(Method):
+    """Trains a new adapter in each stage, and compares prototypes under all of them."""
+
+    class Settings(AdapterShape, StagedTraining, SimpleCIL.Settings):
+        epochs: NonNegativeInt = 20
+        lr: PositiveFloat = 0.025
+        batch_size: PositiveInt = 48
+        weight_decay: NonNegativeFloat = 5e-4
+        schedule: Schedule = "cosine"
+        others_weight: NonNegativeFloat | None = 0.1
+        """α, shared by the adapters that are not a class's own; null for one cosine over all."""
+        pretrained_weight: NonNegativeFloat | None = None
+        """β, the weight of the bare backbone as one more space."""
+        cross_prototypes: bool = True
+        """Give a class prototypes under the other stages' adapters too."""
+        renew: bool = True
+        """Estimate all missing prototypes anew in each stage, not only the new adapter's."""
+        most_adapters: PositiveInt | None = None
+        """Stages beyond this many train none."""
+
+    needs = frozenset[Need]({"vit", "boundaries"})
+    settings: Settings
+    prototypes: Tensor
+    """(spaces, classes, D). The spaces are the adapters, and then perhaps the bare backbone."""
+    homes: Tensor
+    """Each class's own adapter."""
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.adapters, self.means = nn.ModuleList(), nn.ModuleDict()
+        self.register_buffer("prototypes", torch.zeros(0, 0, engine.backbone.width))
+        self.register_buffer("homes", torch.zeros(0, dtype=torch.int64), persistent=False)
+
+    def grow(self, layout: Layout) -> None:
+        self.adapters.requires_grad_(False)
+        if len(self.adapters) != self.settings.most_adapters:
+            self.adapters.append(Adapters.shaped(self.engine.backbone, self.settings))
+        for name in self.encoders():
+            if name not in self.means:
+                self.means[name] = ClassStatistics(self.engine.backbone.width)
+            self.means[name].grow(layout.total)  # type: ignore[operator]
+        added = (0, 0, 0, len(layout.new), 0, len(self.means) - len(self.prototypes))
+        self.prototypes = F.pad(self.prototypes, added)
+        self.homes = F.pad(self.homes, (0, len(layout.new)), value=len(self.adapters) - 1)
+
+    def learn(self, stage: Stage) -> None:
+        engine, present = self.engine, stage.present
+        if stage.index < len(self.adapters):
+            head = CosineHead(engine.backbone.width, stage.total).to(engine.device)
+            net = nn.Sequential(self.adapters[-1], head)
+            Trainer(engine, net, self.settings.at(stage.index)).fit(
+                lambda batch: {"ce": local_cross_entropy(net(batch.pixels), batch.labels, present)},
+                stage.images.augmented(),
+            )
+        nets = {name: as_function(each, engine.backbone) for name, each in self.encoders().items()}
+        features = engine.score(lambda x, _: {n: net(x) for n, net in nets.items()}, stage.images)
+        spaces: list[Any] = [self.means[name] for name in nets]
+        for space, values in zip(spaces, features.values(), strict=True):
+            space.add(values, stage.images.labels)
+        means = torch.stack([space.means for space in spaces]).to(self.prototypes)
+        self._complete(means, torch.stack([space.counts > 0 for space in spaces]).to(engine.device))
+
+    def _complete(self, means: Tensor, measured: Tensor) -> None:
+        """A missing prototype mixes those of the classes that resemble it in its own space."""
+        newest = len(self.adapters) - 1
+        self.prototypes[measured] = means[measured]
+        for space in range(0 if self.settings.renew else newest, newest + 1):
+            for home in range(space):
+                missing = (self.homes == home) & ~measured[space]
+                shares = cosine(means[home, missing], means[home, measured[space]]).softmax(1)
+                self.prototypes[space, missing] = shares @ means[space, measured[space]]
+        if not self.settings.cross_prototypes:
+            self.prototypes[: newest + 1] *= F.one_hot(self.homes, newest + 1).T[:, :, None]
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        named: dict[str, Encoder] = {f"adapter {i}": each for i, each in enumerate(self.adapters)}
+        return named if self.settings.pretrained_weight is None else named | {"bare": PRETRAINED}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        s, features, count = self.settings, list(inputs.values()), len(self.adapters)
+        if s.others_weight is None:
+            rows = self.prototypes.transpose(0, 1).flatten(1)
+            return {"head": s.scale * cosine(torch.cat(features, 1), rows)}
+        cosines = torch.stack(list(map(cosine, features, self.prototypes)), 2)
+        own = F.one_hot(self.homes, len(features)).bool()
+        weights = torch.where(own, 1, s.others_weight / max(1, count - 1))
+        weights[:, count:] = s.pretrained_weight or 0
+        return {"head": s.scale * (cosines * weights).sum(2)}

@@ -1,0 +1,99 @@
+"""MOS: an adapter for each stage, held near the earlier ones; each image finds its own.
+
+Sun, Zhou, Zhao, Gan, Zhan and Ye, "MOS: Model Surgery for Pre-Trained Model-Based
+Class-Incremental Learning", arXiv 2412.09441. The merge is the paper's, once a step. The authors'
+code also merges in every forward pass, so that testing changes the model.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from cambium.data.stage import Layout, Stage
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.loading import Batch
+from cambium.methods.base import Inputs, Scores
+from cambium.methods.registry import register
+from cambium.methods.snapshotting import SnapshotMethod
+from cambium.parts.heads import cosine, torch_default
+from cambium.parts.statistics import ClassStatistics
+
+TEMPERATURE = 0.8
+ROUNDS = 4
+
+
+@register("mos")
+class MOS(SnapshotMethod):
+    """Keeps an adapter for each stage; an image moves to that of the class it is given."""
+
+    class Settings(SnapshotMethod.Settings):
+        lr: PositiveFloat = 0.03
+        batch_size: PositiveInt = 48
+        head_lr_scale: PositiveFloat = 0.1
+        align_samples: PositiveInt = 240
+        merge: float = Field(0.1, ge=0, le=1)
+        """After each step the adapter moves this far towards the mean of the earlier ones."""
+        contrast: NonNegativeFloat = 0.1
+        """The weight of the term that keeps features from each other and from the old means."""
+        ensemble: bool = True
+        """Add the probabilities of the class means under the first adapter."""
+
+    new_rows = staticmethod(torch_default)
+    reads_pixels = True
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.first = ClassStatistics(engine.backbone.width)
+
+    def grow(self, layout: Layout) -> None:
+        super().grow(layout)
+        self.first.grow(layout.total)
+
+    def tune(self, stage: Stage) -> None:
+        earlier = [stack.mean(0) for stack in self.stacked(stage.index)]
+        trainer = self.trainer(stage, whole_batches=self.settings.contrast > 0)
+        loss = partial(self._loss, stage.present, self.classes.means.to(self.engine.device))
+        for _ in trainer.steps(loss, stage.images.augmented()):
+            with torch.no_grad():
+                for parameter, mean in zip(self.net.parameters(), earlier, strict=False):
+                    parameter.lerp_(mean, self.settings.merge)
+        self.first.add(self.engine.features(stage.images, self.snapshots[0]), stage.images.labels)
+
+    def _loss(self, present: list[int], means: Tensor, batch: Batch) -> dict[str, Tensor]:
+        features = self.net(batch.pixels)
+        rows = torch.cat([means, features])
+        apart = -F.log_softmax(rows @ rows.T / TEMPERATURE, 1).diagonal().mean()
+        return {
+            "ce": self.cross_entropy(features, batch.labels, present),
+            "contrast": self.settings.contrast * apart,
+        }
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        """A traced graph cannot branch, so it runs every adapter."""
+        count = len(self.snapshots) if torch.compiler.is_exporting() else 1
+        return {f"adapter {index}": self.snapshots[index] for index in range(count)}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        given = torch.stack([value for name, value in inputs.items() if name != "pixels"], 1)
+        adapters, images = len(self.snapshots), torch.arange(len(given), device=given.device)
+        logits = F.pad(self.aligned(given), (0, 0, 0, adapters - given.shape[1]))
+        done = torch.zeros_like(logits[:, :, 0], dtype=torch.bool)
+        found = cosines = cosine(given[:, 0], self.first.means.to(given))
+        for _ in range(ROUNDS):
+            chosen = self.stages[found.argmax(1)]
+            for index in range(given.shape[1], adapters):
+                if (rows := (chosen == index) & ~done[:, index]).any():
+                    logits[rows, index] = self.aligned(
+                        self.snapshots[index](inputs["pixels"][rows])
+                    )
+                    done[rows, index] = True
+            found = logits[images, chosen]
+        if not self.settings.ensemble:
+            return {"head": found}
+        return {"head": (found.softmax(1) + (adapters * cosines).softmax(1)).log()}

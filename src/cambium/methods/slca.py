@@ -1,0 +1,37 @@
+"""SLCA: the whole net learns slowly, and the head is aligned after each stage.
+
+Zhang, Wang, Kang, Chen and Wei, "SLCA: Slow Learner with Classifier Alignment for Continual
+Learning on a Pre-trained Model", arXiv 2303.05118.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from cambium.engine.core import Engine
+from cambium.engine.optimising import Schedule
+from cambium.methods.aligning import AlignedMethod
+from cambium.methods.registry import register
+
+
+@register("slca")
+class SLCA(AlignedMethod):
+    """Tunes the whole net slowly, then aligns the head on class Gaussians."""
+
+    class Settings(AlignedMethod.Settings):
+        batch_size: PositiveInt = 64
+        net_lr_scale: NonNegativeFloat = 0.01
+        schedule: Schedule = "step"
+        milestones: tuple[NonNegativeInt, ...] = (18,)
+        align_epochs: NonNegativeInt = 3
+        keep_aligned: bool = False
+        age_shrink: float = Field(0.1, ge=0, lt=1)
+        logit_norm: PositiveFloat | None = 0.1
+
+    needs = AlignedMethod.needs - {"vit"}
+    from_scratch: ClassVar[Mapping[str, Any]] = {"net_lr_scale": 1.0}
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.net = engine.backbone.trainable_copy(only=lambda name: settings.net_lr_scale > 0)

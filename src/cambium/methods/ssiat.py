@@ -1,0 +1,35 @@
+"""SSIAT: one adapter is tuned in every stage, and the old classes' means follow its drift.
+
+Tan, Zhou, Xiang, Wang, Wu and Li, "Semantically-Shifted Incremental Adapter-Tuning is A Continual
+ViTransformer", arXiv 2403.19979.
+"""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from cambium.engine.core import Engine
+from cambium.engine.optimising import Schedule
+from cambium.methods.aligning import AlignedMethod
+from cambium.methods.registry import register
+from cambium.parts.adaptations import Adapters, AdapterShape
+
+
+@register("ssiat")
+class SSIAT(AlignedMethod):
+    """Tunes one adapter throughout, moves old means with it, and aligns a cosine head."""
+
+    class Settings(AdapterShape, AlignedMethod.Settings):
+        epochs: NonNegativeInt = 10
+        first_epochs: NonNegativeInt | None = 20
+        batch_size: PositiveInt = 48
+        schedule: Schedule = "cosine"
+        head: Literal["linear", "cosine"] = "cosine"
+        align_epochs: NonNegativeInt = 5
+        age_shrink: float = Field(0.1, ge=0, lt=1)
+        jitter: NonNegativeFloat = 1e-3
+        drift_radius: PositiveFloat | None = 4.0
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.net = Adapters.shaped(engine.backbone, settings)

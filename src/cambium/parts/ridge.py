@@ -1,0 +1,121 @@
+"""Ridge regression on random features, from sums.
+
+The algebra is SciPy's, in float64 on the CPU: it has a symmetric product that works in place, and
+on AMD processors it factorises twice as fast as torch's.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from scipy import linalg
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cambium.engine.state import VariableState
+from cambium.nets import kernels
+
+BLOCK_VALUES = 2**25  # of wide features at a time
+LEAST_RIDGE = 1e-13  # of the trace: a smaller one is lost in the rounding of the sums
+RIDGES = 10.0 ** np.arange(8, -9, -1)
+CONVERGED = 1e-3
+
+
+class RandomFeatures(nn.Module):
+    """h = activation(R f) for a fixed R, standard normal or as `nn.Linear` starts.
+
+    Without a width it leaves the features as they are.
+    """
+
+    matrix: Tensor
+
+    def __init__(
+        self,
+        inputs: int,
+        width: int | None,
+        activation: Callable[[Tensor], Tensor] = F.relu,
+        uniform: bool = False,
+    ) -> None:
+        super().__init__()
+        self.width, self.activation = width or inputs, activation
+        matrix, bound = torch.empty(width or 0, inputs), inputs**-0.5
+        self.register_buffer(
+            "matrix", matrix.uniform_(-bound, bound) if uniform else matrix.normal_()
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not len(self.matrix):
+            return features
+        return self.activation(kernels.product(features, self.matrix.T))
+
+    def in_blocks(self, features: Tensor) -> Iterator[Tensor]:
+        """Consecutive rows, on the device of `features`."""
+        for block in features.split(max(1, BLOCK_VALUES // self.width)):
+            yield self(block.to(self.matrix.device)).to(features.device)
+
+    def through(self, features: Tensor, weight: Tensor) -> Tensor:
+        """h @ weight, without all of h at once."""
+        return torch.cat([kernels.product(h, weight) for h in self.in_blocks(features)])
+
+
+class RidgeSums(VariableState):
+    """G = Σ h hᵀ, as its upper triangle, and each class's Σ h, which together are (HᵀY)ᵀ."""
+
+    def __init__(self, width: int, classes: int = 0) -> None:
+        super().__init__(
+            gram=torch.zeros(width, width, dtype=torch.float64),
+            sums=torch.zeros(classes, width, dtype=torch.float64),
+        )
+
+    def grow(self, classes: int) -> None:
+        sums = self.tensors["sums"]
+        self.tensors["sums"] = F.pad(sums, (0, 0, 0, classes - len(sums)))
+
+    def add(self, lift: RandomFeatures, features: Tensor, labels: np.ndarray) -> None:
+        rows = torch.tensor(labels)
+        for block in lift.in_blocks(features):
+            h = block.cpu().double()
+            self.tensors["sums"].index_add_(0, rows[: len(h)], h)
+            _add_products(self.tensors["gram"], h.T)
+            rows = rows[len(h) :]
+
+    def solve(self, ridge: float) -> Tensor:
+        """(width, classes) in float32: (G + λI)⁻¹ HᵀY."""
+        return _solve(self.tensors["gram"], ridge, self.tensors["sums"].T).float()
+
+
+def best_ridge(h: Tensor, labels: np.ndarray, fitted: int) -> float:
+    """Of `RIDGES`, the one with the least squared error on the rows after the first `fitted`.
+
+    With fewer rows than columns it solves for the rows' weights, which is the smaller system.
+    It stops once a smaller λ no longer changes the solution.
+    """
+    h, targets = h.double(), F.one_hot(torch.tensor(labels)).double()
+    targets, fit, held = targets[:, targets.any(0)], h[:fitted], h[fitted:]
+    dual = fitted < h.shape[1]
+    square = torch.zeros(min(fit.shape), min(fit.shape), dtype=torch.float64)
+    _add_products(square, fit if dual else fit.T)
+    right = targets[:fitted] if dual else fit.T @ targets[:fitted]
+    errors, before = [], torch.zeros_like(right)
+    for ridge in RIDGES:
+        found = _solve(square, ridge, right)
+        weight = fit.T @ found if dual else found
+        errors.append(float(F.mse_loss(held @ weight, targets[fitted:])))
+        if (found - before).norm() <= CONVERGED * found.norm():
+            break
+        before = found
+    return float(RIDGES[np.argmin(errors)])
+
+
+def _add_products(upper: Tensor, x: Tensor) -> None:
+    """upper += x xᵀ. BLAS reads a C array as its transpose."""
+    lying = x.T.is_contiguous()
+    columns = x.numpy() if lying else x.numpy().T
+    linalg.blas.dsyrk(1, columns, 1, upper.numpy().T, trans=not lying, lower=1, overwrite_c=1)
+
+
+def _solve(upper: Tensor, ridge: float, right: Tensor) -> Tensor:
+    shifted = upper.clone()
+    shifted.diagonal().add_(max(ridge, LEAST_RIDGE * float(upper.trace())))
+    factor = linalg.cho_factor(shifted.numpy().T, lower=True, overwrite_a=True, check_finite=False)
+    return torch.from_numpy(linalg.cho_solve(factor, right.numpy(), check_finite=False))
