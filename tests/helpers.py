@@ -20,10 +20,12 @@ TINY = {"backbone": MLP, "image_size": 8, "precision": "fp32", "progress": False
 SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
 
 
-SLOW = {"net_lr_scale": 0.01}
 RECENT = {
-    **dict.fromkeys(("slca", "cofima"), SLOW),
-    **dict.fromkeys(("ranpac", "fecam", "anacp"), {"epochs": 1}),
+    **{name: {"epochs": 1} for name in ("ranpac", "fecam", "anacp", "adapted", "layered-adapted")},
+    "slca": {"net_lr_scale": 0.005, "align_epochs": 10, "align_lr": 0.05},
+    "slca-pp": {"net_lr_scale": 0.02, "first_lora_lr_scale": 0.05, "align_lr": 0.05},
+    "cofima": {"net_lr_scale": 0.01},
+    "sd-lora": {"net_lr_scale": 0.05, "epochs": 8},
     "e2-lora": {"optimizer": "sgd", "lr": 0.01, "net_lr_scale": 0.01},
     "duct": {"lr": 0.03, "first_lr": None, "net_lr_scale": 0.002, "transport": 0.05},
 }

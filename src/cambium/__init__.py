@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from cambium.experiments.rl.agent import load_agent
     from cambium.experiments.rl.runner import rl
     from cambium.experiments.runner import run, run_seeds
+    from cambium.experiments.sweeps.runner import sweep
     from cambium.methods.base import Method, StreamMethod
     from cambium.methods.registry import register
     from cambium.model import Model, Prediction, load
+    from cambium.report.comparison.page import write_report
     from cambium.report.ultrametric import plot_ultrametric, ultrametric
     from cambium.service.evaluating import calibrate, evaluate
     from cambium.service.exporting import export
@@ -53,7 +55,9 @@ __all__ = [
     "run",
     "run_seeds",
     "share",
+    "sweep",
     "ultrametric",
+    "write_report",
 ]
 
 # Imported on first use, so that the command line starts without torch.
@@ -84,7 +88,9 @@ _HOMES = {
     "run": "experiments.runner",
     "run_seeds": "experiments.runner",
     "share": "service.merging",
+    "sweep": "experiments.sweeps.runner",
     "ultrametric": "report.ultrametric",
+    "write_report": "report.comparison.page",
 }
 
 

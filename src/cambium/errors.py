@@ -75,3 +75,8 @@ def some(items: Sequence[str], limit: int = 5) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def printable(text: str) -> str:
+    """A name must not move the cursor or recolour the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -38,6 +38,16 @@ POOL = TUNING | {
     **{"use_prompt_mask": True, "shared_prompt_pool": False, "shared_prompt_key": True},
     **{"batchwise_prompt": True, "pull_constraint": False, "head_type": "token"},
 }
+SLOW = STEPS | {"weight_decay": 0.02, "ca_epochs": 2, "ca_with_logit_norm": 0}
+EASE = TUNING | {
+    **{"init_epochs": 1, "later_epochs": 2, "later_lr": 0.1, "scheduler": "cosine", "ffn_num": 4},
+    **{"recalc_sim": True, "use_diagonal": False, "use_reweight": True, "moni_adam": False},
+    **{"alpha": 0.1, "use_init_ptm": True, "beta": 0.5},
+}
+SNAPSHOTS = TUNING | {
+    **{"scheduler": "cosine", "crct_epochs": 2, "ca_lr": 0.1, "reg": 0.5, "n_centroids": 3},
+    "ca_storage_efficient_method": "multi-centroid",
+}
 SIMPLECIL = COMMON | {"model_name": "simplecil"}
 
 
@@ -103,6 +113,53 @@ def resolve(tmp_path, monkeypatch):
             "aper_vpt", "_vpt", TUNING | {"vpt_type": "Shallow", "prompt_token_num": 3},
             "aper-vpt-deep", {"tokens": 3, "start": "zero"},
         ),
+        (
+            "ranpac", "_ssf", TUNING | {"use_RP": False, "M": 9},
+            "ranpac", {"adaptation": "ssf", "width": None, "unit_rows": True},
+        ),
+        ("fecam", "", TUNING, "fecam", {"adaptation": "finetune", "epochs": 3}),
+        ("ease", "_ease", EASE, "ease", {"epochs": 2, "first_epochs": 1, "pretrained_weight": 0.5}),
+        (
+            "ease", "_ease", EASE | {"init_cls": 20, "moni_adam": True, "adapter_num": 3},
+            "ease", {"epochs": 1, "most_adapters": 3, "others_weight": None},
+        ),
+        ("slca", "", SLOW, "slca", {"logit_norm": None, "align_lr": 0.2, "net_lr_scale": 0.01}),
+        ("e2lora", "", SLOW | {"bcb_lrscale": 0.3}, "e2-lora", {"net_lr_scale": 0.3}),
+        (
+            "cofima", "", SLOW | {"wt_lambda": 0.7, "fisher_weighting": False},
+            "cofima", {"new_share": 0.7, "fisher_weighting": False},
+        ),
+        (
+            "lae", "_lae",
+            TUNING | {"scheduler": "constant", "pet_cls": "LoRA", "down_sample_dim": 2}
+            | {"ema_decay": 0.5, "num_freeze_epochs": 1},
+            "lae", {"module": "lora", "rank": 2, "head_epochs": 1},
+        ),
+        (
+            "dgr", "", STEPS | FIRST | {"T": 3, "lambda": 2, "gammar_r": 4, "memory_size": 9},
+            "dgr", {"distillation": 2, "attenuation": 4, "schedule": "cosine"},
+        ),
+        (
+            "mos", "_mos", SNAPSHOTS | {"ffn_num": 4, "adapter_momentum": 0.2, "ensemble": False},
+            "mos", {"align_samples": 45, "spread": "centroids", "centroids": 3, "merge": 0.2},
+        ),
+        (
+            "tuna", "_tuna",
+            SNAPSHOTS | {"r": 4, "scale": 9, "m": 0, "use_orth": False, "decay": True},
+            "tuna", {"orthogonality": 0, "age_shrink": 0.1, "bottleneck": 4},
+        ),
+        (
+            "duct", "",
+            STEPS | {"weight_decay": 0, "bcb_lr_scale": 0.5, "merge_scalar": 1, "ot_reg": 2}
+            | {"head_merge_ratio": 0.1, "epc_re": 7, "lr_re": 0.3},
+            "duct", {"head_epochs": 7, "head_lr": 0.3, "transport": 0.1},
+        ),
+        (
+            "tsvd", "",
+            {"use_RE": True, "E": 9, "rank": 4, "ridge": 0, "truncate_percent": 50}
+            | {"coslinear": False},
+            "loranpac", {"width": 9, "kept_share": 0.5, "adaptation": "none"},
+        ),
     ],
 )  # fmt: skip
 def test_keys_become_settings(resolve, name, suffix, keys, method, settings):
@@ -123,7 +180,7 @@ def test_older_keys_the_device_and_idle_keys(resolve, caplog):
 
 
 @pytest.mark.parametrize(
-    ("given", "device"), [(["1", "0"], "cuda:1"), ([-1], "cpu"), ("-1", "cpu")]
+    ("given", "device"), [(["1", "0"], "cuda:1,cuda:0"), ([-1], "cpu"), ("-1", "cpu")]
 )
 def test_devices_where_there_is_a_gpu(monkeypatch, given, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -135,7 +192,7 @@ def test_devices_where_there_is_a_gpu(monkeypatch, given, device):
     [
         (SIMPLECIL | {"incremnt": 5}, "'incremnt'. Did you mean 'increment'"),
         (SIMPLECIL | {"model_name": "l2p"}, "'tuned_epoch' is missing"),
-        (SIMPLECIL | {"model_name": "ease"}, "'ease' is not offered"),
+        (SIMPLECIL | {"model_name": "hide"}, "'hide' is not offered"),
         (SIMPLECIL | {"dataset": "cifar100"}, "one of cifar224"),
         (SIMPLECIL | {"backbone_type": "resnet18"}, "--backbone"),
         (SIMPLECIL | {"device": ["gpu"]}, "GPU numbers"),

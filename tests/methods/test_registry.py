@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from helpers import small_model
 from toy_methods import GrowingAdapters
@@ -51,3 +53,17 @@ def test_unsuitable_requests_name_the_cause(method, options, cause):
 def test_every_hyperparameter_is_documented():
     for name, method in registry.available().items():
         assert all(map(method.Settings.describe, method.Settings.model_fields)), name
+
+
+def test_a_methods_fingerprint_covers_its_helpers_and_no_other_method(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_helper.py").write_text("def help(): pass")
+    source = "import my_helper\nfrom cambium.methods.lda import LDA\nclass Mine(LDA): pass"
+    (tmp_path / "mine.py").write_text(source)
+    method, read, real = registry.resolve(f"{tmp_path}/mine.py:Mine"), [], Path.read_bytes
+    before = registry.source_fingerprint(method)
+    (tmp_path / "my_helper.py").write_text("def help(): return 1")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or real(path))
+    assert registry.source_fingerprint(method) != before
+    assert {"lda.py", "statistics.py"} <= {*read}
+    assert "icarl.py" not in read

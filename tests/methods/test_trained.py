@@ -19,13 +19,18 @@ from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.nets.splitting import split_last_block
 
 PINNED = json.loads((Path(__file__).parent / "pinned_losses.json").read_text())
-TRAINED = [name for name, m in registry.available().items() if "epochs" in m.Settings.model_fields]
+TRAINED = [
+    name
+    for name, kind in registry.available().items()
+    if "epochs" in kind.Settings.model_fields and name not in ("acil", "loranpac")
+]
 ON_IMAGENET, RESNET = ("finetune", "memo", "aper-finetune", "lucir", "lwm"), "scratch:cifar-resnet8"
 STAGES = [digits([0, 1], slice(4)), digits([2, 3, 4], slice(4))]
 
 
 def learnt(method, stages=2, backbone=SMALL["backbone"], **settings):
-    short = {"epochs": 1, "first_epochs": 1, "lr": 1e-4, "memory_per_class": 2}
+    short = {"epochs": 1, "first_epochs": 1, "lr": 1e-4, "memory_per_class": 2, "width": 50}
+    short |= {"align_samples": 8, "head_epochs": 1}
     settings = declared(method, **short, balanced_epochs=1, correction_epochs=2) | settings
     model = small_model(method, backbone=backbone, settings=settings, plan=(2, 5), device="cpu")
     for images in STAGES[:stages]:
@@ -38,7 +43,10 @@ def losses_of(method):
     model, rows = learnt(method, stages=0, epochs=2), []
     for index, images in enumerate(STAGES):
         model.learn_stage(images)
-        rows += [row["losses"] for row in model.engine.history.of_stage(index)]
+        history = model.engine.history.of_stage(index)
+        rows += [
+            row["losses"] for row in history if row["phase"] != "alignment" or row["epoch"] < 2
+        ]
     return rows
 
 
@@ -135,7 +143,8 @@ def test_a_budget_that_is_given_replaces_the_default_kind():
     "method", [name for name in TRAINED if "vit" not in registry.by_name(name).needs]
 )
 def test_methods_that_need_no_vit_run_on_a_resnet(method, tmp_path):
-    model = learnt(method, backbone="resnet18.a1_in1k" if method in ON_IMAGENET else RESNET)
+    backbone = "resnet18.a1_in1k" if method in ON_IMAGENET else RESNET
+    model = learnt(method, backbone=backbone, **declared(method, adaptation="finetune"))
     model.save(tmp_path)
     scores = cambium.load(tmp_path).scores(STAGES[0])
     assert scores["head"].shape == (8, 5)

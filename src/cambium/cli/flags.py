@@ -44,7 +44,9 @@ Backbone = Annotated[
     text("NAME|PATH", f"Any timm model, or scratch:NET.  [default: {defaults.BACKBONE}]"),
 ]
 Weights = Annotated[Path | None, text("FILE", "Local weights for the backbone.")]
-Preprocess = Annotated[str | None, text("backbone|pilot|cifar|mnist", "How images are prepared.")]
+Preprocess = Annotated[
+    str | None, text("backbone|uncropped|pilot|cifar|mnist", "How images are prepared.")
+]
 ImageSize = Annotated[int | None, text("N", "The side of the net's input.")]
 WholeFrame = Annotated[bool | None, flag("--whole-frame", "Keep the whole image, uncropped.")]
 View = Annotated[
@@ -65,7 +67,9 @@ Plugins = Annotated[
 # How it is opened and run.
 OwnMethod = Annotated[str | None, text("FILE:CLASS", "The model's method, if it is not installed.")]
 Precision = Annotated[str | None, text("auto|fp32|bf16", "[default: auto, or the model's]")]
-Device = Annotated[str | None, text("D", "cpu, cuda, cuda:N or mps.  [default: auto]")]
+Device = Annotated[
+    str | None, text("D", "cpu, cuda, cuda:N or mps; in a run, A,B,... too.  [default: auto]")
+]
 MicroBatch = Annotated[int | None, text("N", "Images per pass in training.")]
 Cache = Annotated[bool | None, Option(help="Keep features on disk (default).")]
 Progress = Annotated[bool | None, Option(help="Show progress (default).")]

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import cambium
-from cambium.cli import catalogue, learn, maintain, rl, run, ship, ultrametric, use
+from cambium.cli import catalogue, learn, maintain, rl, run, ship, study, ultrametric, use
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -23,6 +23,8 @@ for command in (
     *(
         run.run,
         run.diagnose,
+        study.sweep,
+        study.report,
         rl.rl,
         rl.challenge,
         learn.learn,

@@ -63,6 +63,9 @@ def run(
         float | None, text("X", "Held out where there is no test data.  [default: 0.2]")
     ] = None,
     split_seed: Annotated[int | None, text("S", "Decides that split.  [default: 0]")] = None,
+    validation: Annotated[
+        float | None, text("X", "Test on this share of the training images instead.")
+    ] = None,
     skip_unreadable: flags.SkipUnreadable = None,
     assignments: flags.Assignments = None,
     precision: flags.Precision = None,
@@ -73,6 +76,7 @@ def run(
     progress: flags.Progress = None,
     out: flags.Out = None,
     overwrite: flags.Overwrite = None,
+    tensorboard: Annotated[bool | None, flags.flag("--tensorboard", "Log for TensorBoard.")] = None,
     plugins: flags.Plugins = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the resolved settings, and load nothing.")
@@ -87,6 +91,7 @@ def run(
 
     from rich.console import Console
 
+    from cambium.engine import distributed
     from cambium.experiments.configs import one_per_seed
     from cambium.experiments.run_folder import PLOT
     from cambium.experiments.runner import execute
@@ -98,6 +103,8 @@ def run(
         print(json.dumps(resolved, indent=2))
         return
     for result in execute(runs, RUNS_FOLDER):
+        if not distributed.leads():
+            continue
         assert result.folder is not None
         results.append(result)
         plots.save_accuracy_plot(result, result.folder / PLOT)

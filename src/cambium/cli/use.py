@@ -76,10 +76,10 @@ def evaluate(
     cache: flags.Cache = None,
 ) -> None:
     """Measure accuracy per class on labelled photos, and plot the confusions."""
-    from cambium.report import plots, service
+    from cambium.report import figures, plots, service
 
     if plot:
-        plots.require_plot_name(plot)
+        figures.require_plot_name(plot)
     runtime = given(precision=precision, device=device, cache=cache)
     model = cambium.load(folder, method=method, weights=weights, **runtime)
     found = cambium.evaluate(model, data, unknown=unknown, skip_unreadable=bool(skip_unreadable))

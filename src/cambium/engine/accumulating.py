@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from cambium.engine import distributed
 from cambium.engine.core import Engine
 from cambium.engine.hardware import keep_freed_memory
 from cambium.engine.loading import Batch
 from cambium.engine.modes import Parts
 from cambium.engine.randomness import torch_seeded
+from cambium.engine.shared_norm import SharedBatchNorm
 from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
@@ -49,8 +53,23 @@ class Accumulator:
             keep_freed_memory()
 
     def __call__(self, loss: Loss, batch: Batch, phase: str, step: int) -> Gradients:
-        engine, parts = self.engine, Parts(self.module)
+        parts, group = Parts(self.module), distributed.group
         self.trained = parts.trained
+        if group.size == 1:
+            return self._alone(loss, batch, parts, step, phase)
+        # A batch that cannot be shared out is computed by all, which keeps them equal.
+        whole = self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._piece)
+        if whole:
+            return _joined(self._alone(loss, batch, parts, step, phase), parts, None)
+        own = batch[distributed.share_of(len(batch))]
+        with SharedBatchNorm() if parts.batch_norms else nullcontext():
+            found = self._alone(loss, own, parts, step, phase, group.rank)
+        return _joined(found, parts, len(batch))
+
+    def _alone(
+        self, loss: Loss, batch: Batch, parts: Parts, step: int, *keys: int | str
+    ) -> Gradients:
+        engine = self.engine
         splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
             most = CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
@@ -58,7 +77,7 @@ class Accumulator:
             pieces = [batch[rows] for rows in slices] if len(slices) > 1 else [batch]
             racing = splits and not self._draws and len(pieces) > 1
             try:
-                with parts.training(), torch_seeded(engine.rng_at(step, phase), engine.device):
+                with parts.training(), torch_seeded(engine.rng_at(step, *keys), engine.device):
                     unused = torch.get_rng_state() if racing else None
                     gradients = self._sum(loss, pieces, parts, racing)
                     if unused is None or torch.equal(unused, torch.get_rng_state()):
@@ -67,6 +86,9 @@ class Accumulator:
             except torch.OutOfMemoryError:
                 if (largest := max(map(len, pieces))) == 1:
                     raise CambiumError("The device has too little memory for one image.") from None
+                if parts.batch_norms and distributed.group.size > 1 and not self._piece:
+                    message = "A device has too little memory for its images: give --micro-batch."
+                    raise CambiumError(message) from None
                 self._piece = math.ceil(largest / 2)
 
     def _sum(self, loss: Loss, pieces: list[Batch], parts: Parts, concurrent: bool) -> Gradients:
@@ -109,3 +131,28 @@ class Accumulator:
             outputs.append(found.outputs)
         joined = {name: torch.cat([part[name] for part in outputs]) for name in outputs[0]}
         return Gradients({n: tensors[n] for n in trained if n in tensors}, terms, images, joined)
+
+
+def _joined(own: Gradients, parts: Parts, images: int | None) -> Gradients:
+    """The mean over all processes, which have shares of `images`, or else each the whole batch."""
+    weight = own.images / images if images else 1 / distributed.group.size
+    like = next(iter(own.terms.values()))
+    outputs = {name: values.cpu() for name, values in own.outputs.items()} if images else {}
+    # A parameter or a term may concern only some of the images.
+    reached, named, rows = zip(
+        *distributed.gathered(([*own.tensors], [*own.terms], outputs)), strict=True
+    )
+    wanted, terms = set(chain(*reached)), list(dict.fromkeys(chain(*named)))
+    shapes = {name: parameter for name, parameter in parts.trained.items() if name in wanted}
+    values = [
+        own.tensors[n] if n in own.tensors else torch.zeros_like(p) for n, p in shapes.items()
+    ]
+    values += [own.terms[name] if name in own.terms else like.new_zeros(()) for name in terms]
+    flat = distributed.summed(torch.cat([value.float().flatten() for value in values]).mul_(weight))
+    means = map(Tensor.view_as, flat.split([value.numel() for value in values]), values)
+    return Gradients(
+        {name: next(means) for name in shapes},
+        {name: next(means).clone() for name in terms},
+        images or own.images,
+        own.outputs | {n: torch.cat([part[n] for part in rows]).to(like.device) for n in outputs},
+    )

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from cambium.data.sources import ID_BYTES
+from cambium.engine import distributed
 from cambium.errors import CambiumError
 from cambium.store.files import PARTIAL, cache_folder, write_atomically
 
@@ -46,7 +47,7 @@ class FeatureTable:
         self._waiting_ids: list[bytes] = []
         self._waiting: list[Tensor] = []
         self._flushed = time.monotonic()
-        self._writable = True
+        self._writable = distributed.leads()
         for path in sorted(self._folder.glob("*.safetensors")) if self._folder else ():
             with (
                 contextlib.suppress(OSError, safetensors.SafetensorError),

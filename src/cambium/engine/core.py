@@ -133,10 +133,14 @@ class Engine:
         self, function: Callable[[Tensor, slice], dict[str, Tensor]], images: ImageSet
     ) -> dict[str, Tensor]:
         """`function(pixels, rows)` over all images without gradients, joined on the CPU."""
+
+        def on_cpu(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
+            return {name: values.cpu() for name, values in function(pixels, rows).items()}
+
         parts = []
         with progress.bar("Predicting", len(images), self.progress) as advance:
-            for rows, part in over_batches(function, images, self.hardware, self.workers):
-                parts.append({name: values.cpu() for name, values in part.items()})
+            for rows, part in over_batches(on_cpu, images, self.hardware, self.workers):
+                parts.append(part)
                 advance(rows.stop - rows.start)
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 

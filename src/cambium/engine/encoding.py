@@ -15,6 +15,7 @@ from cambium import progress
 from cambium.data import decoding
 from cambium.data.images import ImageSet
 from cambium.data.view import View
+from cambium.engine import distributed
 from cambium.engine.cache import FeatureTable
 from cambium.engine.hardware import Hardware
 from cambium.engine.inference import over_batches
@@ -34,6 +35,13 @@ class Pretrained:
     readout: Readout = "pooled"
 
 
+@dataclass(frozen=True)
+class WithPatches(Pretrained):
+    """A ViT's features, after the mean patch token of some earlier blocks."""
+
+    patch_taps: tuple[int, ...] = ()
+
+
 Encoder = Pretrained | nn.Module
 """A module maps pixels to features, which stay in memory until one of its tensors changes."""
 
@@ -42,7 +50,7 @@ PRETRAINED = Pretrained()
 
 def as_function(encoder: Encoder, backbone: Backbone) -> Callable[[Tensor], Tensor]:
     if isinstance(encoder, Pretrained):
-        return partial(backbone.net, taps=encoder.taps, readout=encoder.readout)
+        return partial(backbone.net, **asdict(encoder))
     return encoder
 
 
@@ -97,6 +105,7 @@ class Features:
         found = np.zeros(len(ids), bool)
         for positions, _ in parts:
             found[positions] = True
+        found = np.all(distributed.gathered(found), 0)  # all processes must encode the same images
         copies: dict[bytes, list[int]] = {}
         for position in np.flatnonzero(~found).tolist():
             copies.setdefault(ids[position], []).append(position)
@@ -129,8 +138,9 @@ class Features:
         )
         ids, result = images.ids if table else [], torch.empty(0)
         tables = [(table, slice(None))] if table else []
-        tapped = isinstance(encoder, Pretrained) and encoder.taps and encoder.readout == "pooled"
-        if table and tapped and self.on_disk:  # a method without taps reads the last columns
+        pooled = isinstance(encoder, Pretrained) and encoder.readout == "pooled"
+        if table and pooled and encoder != PRETRAINED and self.on_disk:
+            # A method without taps reads the last columns, and need not encode these again.
             tables.append((self._table(PRETRAINED, images.view), slice(-self.backbone.width, None)))
         with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
             try:

@@ -9,6 +9,7 @@ from typing import Literal, Self
 
 import torch
 
+from cambium.engine import distributed
 from cambium.errors import CambiumError
 from cambium.nets.kernels import has_onednn
 
@@ -52,15 +53,27 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def listed_devices(device: str) -> list[str]:
+    return [name.strip() for name in device.split(",")]
+
+
 def _device(name: str) -> torch.device:
-    if name == "auto":
+    """Of several processes, each takes its own place in a list, or its own GPU."""
+    names, own = listed_devices(name), distributed.group.local_rank
+    if len(names) > 1 and distributed.group.size == 1:
+        raise CambiumError(f"Only a benchmark runs on several devices. Choose one of {name!r}.")
+    if (name := names[own % len(names)]) == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.lower() == "cuda":
+        name = f"cuda:{own}"
     kind, _, index = name.lower().partition(":")
     if kind not in ("cpu", "cuda", "mps") or not (index == "" or index.isdecimal()):
         raise CambiumError(f"The device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
     if kind == "cuda":
         if int(index or 0) >= (count := torch.cuda.device_count()):
             raise CambiumError(f"There is no device {name}: torch finds {count} CUDA devices.")
+        if distributed.group.size > 1:
+            torch.cuda.set_device(int(index))  # NCCL works on the current device
         return torch.device("cuda", int(index or 0))
     if kind == "mps" and not torch.backends.mps.is_available():
         raise CambiumError("There is no mps device on this machine.")

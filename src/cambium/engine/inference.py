@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from cambium.data.images import ImageSet
 from cambium.data.view import View
+from cambium.engine import distributed
 from cambium.engine.hardware import Hardware
 from cambium.engine.loading import ahead, decode_batch, to_batch
 from cambium.engine.streams import even_slices, in_streams
@@ -20,6 +22,7 @@ Result = TypeVar("Result")
 # Pixels in a batch. On a CPU the activations of four 224-pixel images stay in the cache.
 CPU_PIXELS = 4 * 224**2
 GPU_PIXELS = 128 * 224**2
+EXCHANGED_BATCHES = 8  # of each process at a time
 
 
 def batch_size(view: View, hardware: Hardware) -> int:
@@ -30,8 +33,11 @@ def batch_size(view: View, hardware: Hardware) -> int:
 def over_batches(
     function: Callable[[Tensor, slice], Result], images: ImageSet, hardware: Hardware, workers: int
 ) -> Iterator[tuple[slice, Result]]:
-    """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order."""
-    batches = even_slices(len(images), batch_size(images.view, hardware))
+    """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order.
+
+    They must be on the CPU, since several processes exchange them.
+    """
+    batches, group = even_slices(len(images), batch_size(images.view, hardware)), distributed.group
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_batch(images.subset(rows))
@@ -51,9 +57,13 @@ def over_batches(
         first, second = slice(rows.start, rows.start + half), slice(rows.start + half, rows.stop)
         return compute(first, decoded[:half]) + compute(second, decoded[half:])
 
+    own = batches[group.rank :: group.size]
     if hardware.device.type == "cpu":  # each stream decodes for itself, so none waits for a decoder
-        for results in in_streams(lambda rows: compute(*decode(rows)), batches):
-            yield from results
+        results = in_streams(lambda rows: compute(*decode(rows)), own)
     else:
-        for decoded in ahead(decode, batches, workers):
-            yield from compute(*decoded)
+        results = (compute(*decoded) for decoded in ahead(decode, own, workers))
+    exchanged = 1 if group.size == 1 else EXCHANGED_BATCHES
+    with contextlib.closing(results):  # type: ignore[type-var]
+        for _ in range(0, len(batches), exchanged * group.size):
+            done = distributed.gathered([*chain(*islice(results, exchanged))])
+            yield from sorted(chain(*done), key=lambda result: result[0].start)

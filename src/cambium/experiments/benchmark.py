@@ -2,32 +2,44 @@
 
 import logging
 import time
+from collections import Counter
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
+from torch.nn import functional as F
 
 import cambium
 from cambium import metrics, progress
 from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
-from cambium.experiments import machine, scenarios
+from cambium.engine import distributed
+from cambium.engine.encoding import Pretrained
+from cambium.experiments import costs, machine, scenarios
 from cambium.experiments.benchmark_data import BenchmarkData
+from cambium.experiments.board import Board
 from cambium.experiments.options import RunOptions
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Result, StageResult
 from cambium.experiments.run_folder import MODEL, RunFolder
 from cambium.experiments.teaching import Lesson
 from cambium.methods import registry
-from cambium.methods.base import Method, Scores
+from cambium.methods.base import Scores
 from cambium.model import Model
 from cambium.model.loading import reopen
+from cambium.store import fingerprints
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 5  # less work than this is cheaper to repeat than to save
+BYTES_A_SECOND = 2e7  # a further second for so much state, which takes a tenth of that to write
+CONFUSIONS = 100  # the most frequent ones are recorded
 WITHOUT_TASK = "task withheld"
 
 
@@ -36,7 +48,7 @@ class Benchmark:
         self, options: RunOptions, model: Model, data: BenchmarkData, started: float
     ) -> None:
         self.model, self.started, self.test_every = model, started, options.test_every
-        self.boundaries = options.boundaries
+        self.boundaries, self.tensorboard = options.boundaries, options.tensorboard
         self.reference: Result | None = None
         method, engine = model.method, model.engine
         self.scenario = scenarios.build(options, data, engine.view)
@@ -58,21 +70,31 @@ class Benchmark:
 
     def run(self, folder: RunFolder | None) -> Result:
         stages, scenario = self._resume(folder) if folder else [], self.scenario
+        distributed.gathered(None)  # all have read the checkpoint before the first replaces it
+        written = folder if distributed.leads() else None
         earlier_seconds = sum(stage.learn_seconds + stage.test_seconds for stage in stages)
         engine, prober = self.model.engine, Prober(self.model, scenario, self.test_every)
         left, unsaved = scenario.train_images - sum(stage.train_images for stage in stages), 0.0
-        with progress.bar("Whole run", left, engine.progress) as advance:
+        logs = written.path / "tensorboard" if written and self.tensorboard else None
+        with (
+            progress.bar("Whole run", left, engine.progress) as advance,
+            closing(Board(logs)) as board,
+        ):
             while True:
-                stage, evaluation, scores = self._stage(len(stages), prober)
+                stage, evaluation, scores = self._stage(len(stages), prober, board)
                 stages.append(stage)
+                board.add_stage(len(stages), stage)
                 advance(stage.train_images)
                 if len(stages) == len(scenario.totals):
                     break
                 unsaved += stage.learn_seconds
                 trained = stage.history and engine.backbone.pretrained
-                if folder and (trained or unsaved > CHECKPOINT_SECONDS):
-                    folder.save_stage(self.model, stages)
+                costly = CHECKPOINT_SECONDS + costs.stored_bytes(self.model.method) / BYTES_A_SECOND
+                if written and (trained or unsaved > costly):
+                    written.save_stage(self.model, stages)
                     unsaved = 0.0
+        allowed = scenario.allowed(scores, scenario.test_stages, len(stages) - 1)
+        method = self.model.method
         result = Result.of(
             stages,
             evaluation,
@@ -81,13 +103,52 @@ class Benchmark:
             peak_memory_mb=machine.peak_memory_mb(),
             peak_gpu_memory_mb=machine.peak_gpu_memory_mb(engine.device),
             images_encoded=engine.features.encoded,
+            parameters=costs.parameters(method),
+            stored_bytes=costs.stored_bytes(method),
+            exemplars=costs.exemplars(method),
+            confusions=self._confusions(allowed),
+            prompt_usage=self._prompt_usage(),
             folder=folder.path if folder else None,
         )
         result = result.against(self.reference) if self.reference else result
-        if folder:
-            allowed = scenario.allowed(scores, scenario.test_stages, len(stages) - 1)
-            folder.finish(self.model, result, scenario.test, allowed)
+        if written:
+            written.finish(self.model, result, scenario.test, allowed)
         return result
+
+    def encode_in_turn(self, locks: Path) -> None:
+        """Fills the cache while other runs that need the same features wait for them."""
+        engine, method, scenario = self.model.engine, self.model.method, self.scenario
+        encoders = [each for each in method.encoders().values() if isinstance(each, Pretrained)]
+        if not (encoders and engine.features.on_disk and engine.backbone.pretrained):
+            return
+        shared = [self.settings[name] for name in ("backbone", "precision")]
+        key = fingerprints.of_json(
+            [shared, engine.view.identity(), self.settings["data"]["fingerprint"]]
+        )
+        # A method that reads pixels trains on augmented images, which no cache holds.
+        stages = range(0 if method.reads_pixels else len(scenario.totals))
+        locks.mkdir(parents=True, exist_ok=True)
+        asked = time.perf_counter()
+        with FileLock(locks / key[:16]) if distributed.leads() else nullcontext():
+            distributed.gathered(None)
+            self.started += time.perf_counter() - asked
+            for images in filter(len, chain(map(scenario.train, stages), [scenario.test])):
+                for encoder in encoders:
+                    engine.features(images.with_view(engine.view), encoder)
+
+    def _confusions(self, scores: Tensor) -> list[tuple[str, str, int]]:
+        names, labels = self.scenario.classes, self.scenario.test.labels.tolist()
+        pairs = zip(labels, scores.argmax(1).tolist(), strict=True)
+        wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
+        return [(names[a], names[b], count) for (a, b), count in wrong.most_common(CONFUSIONS)]
+
+    def _prompt_usage(self) -> list[list[float]] | None:
+        test = ImageSet.unlabelled(self.scenario.test.sources).with_view(self.model.engine.view)
+        if (weights := self.model.method.prompt_weights(test)) is None:
+            return None
+        sums = torch.zeros(len(self.scenario.totals), weights.shape[1])
+        sums.index_add_(0, torch.tensor(self.scenario.test_stages), weights)
+        return (100 * F.normalize(sums, p=1)).tolist()
 
     def _resume(self, folder: RunFolder) -> list[StageResult]:
         stages = folder.stages_done()
@@ -96,10 +157,12 @@ class Benchmark:
             log.warning("Resuming after stage %d of %d.", len(stages), len(self.scenario.totals))
         return stages
 
-    def _stage(self, index: int, prober: Prober) -> tuple[StageResult, metrics.Evaluation, Tensor]:
+    def _stage(
+        self, index: int, prober: Prober, board: Board
+    ) -> tuple[StageResult, metrics.Evaluation, Tensor]:
         model, scenario, rows = self.model, self.scenario, self.scenario.tested(0, index)
         known, total = [0, *scenario.totals][index : index + 2]
-        lesson = Lesson(prober, index, self.boundaries)
+        lesson = Lesson(prober, index, self.boundaries, board)
         start, cpu_start = time.perf_counter(), time.process_time()
         forward_transfer = prober.forward_transfer(index)
         before = time.perf_counter()
@@ -136,8 +199,6 @@ class Benchmark:
 
 def _all_scores(model: Model, test: ImageSet) -> Scores:
     scores = model.scores(test)
-    if type(model.method).pooled_scores is Method.pooled_scores:
-        return scores
     by_class = np.argsort(test.labels, kind="stable")
     unlabelled = ImageSet.unlabelled(test.subset(by_class).sources).with_view(model.engine.view)
     pooled = model.method.pooled_scores(unlabelled)

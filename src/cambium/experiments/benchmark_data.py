@@ -23,6 +23,10 @@ from cambium.parts.exemplars import rows_by_class
 
 log = logging.getLogger(__name__)
 
+DECIDING = {"data", "test_data", "data_dir", "test_share", "split_seed", "validation", "scenario"}
+DECIDING |= {"domains", "skip_unreadable", "train_per_class", "test_per_class", "plugins"}
+"""The options that decide a run's images."""
+
 
 @dataclass(frozen=True)
 class BenchmarkData:
@@ -56,13 +60,16 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
     sets = [
         _first(each, most) for each, most in zip(listed, limits, strict=True) if each is not None
     ]
-    (train, *tests), skipped = screen(*sets, skip=options.skip_unreadable)
+    unread = bool(options.validation and listed.test)  # the test images are not even opened
+    (train, *tests), skipped = screen(*sets[: 2 - unread], skip=options.skip_unreadable)
     train = train.numbered_as([train.classes[label] for label in train.present])
     if tests:
         test = tests[0].numbered_as(train.classes)
-    else:
+    elif not unread:
         train, test = stratified_split(train, options.test_share, options.split_seed)
         train, test = _first(train, options.train_per_class), _first(test, options.test_per_class)
+    if options.validation:
+        train, test = stratified_split(train, options.validation, options.split_seed + 1)
     if not len(test):
         raise CambiumError("No image is left for testing: every class has only one.")
     if untested := sorted(set(train.present) - set(test.present)):
@@ -75,7 +82,10 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         "fingerprint": fingerprint(train, test),
         "train_images": len(train),
         "test_images": len(test),
-        "split": None if tests else {"test_share": options.test_share, "seed": options.split_seed},
+        "split": None
+        if tests or unread
+        else {"test_share": options.test_share, "seed": options.split_seed},
+        **options.model_dump(include={"validation"}, exclude_none=True),
         "skipped": skipped,
         **_duplicates(train, test),
     }

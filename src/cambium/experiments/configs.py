@@ -4,7 +4,8 @@ import json
 import os
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ def one_per_seed(
 
 def merged(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`overrides` take precedence over the config."""
-    return _merged(_read(Path(config), overrides) if config else {}, overrides)
+    return over(_read(Path(config), overrides) if config else {}, overrides)
 
 
 def for_each_seed(kind: type[Options], values: dict[str, Any]) -> list[Options]:
@@ -50,7 +51,7 @@ def for_each_seed(kind: type[Options], values: dict[str, Any]) -> list[Options]:
     return runs
 
 
-def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def over(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     both = _overridden(values, overrides)
     for table in ("settings", "view", "ppo"):
         if isinstance(values.get(table), dict) and isinstance(overrides.get(table), Mapping):
@@ -65,23 +66,35 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     return {key: value for key, value in values.items() if key not in displaced} | dict(overrides)
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+
+
 def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    if path.suffix.lower() == ".json":
+        with _reading(path):
+            values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+            if not isinstance(values, dict):
+                raise CambiumError("A PILOT config is one JSON object.")
+            return pilot.translate(values, choose_device="device" not in overrides)
+    values = read_toml(path)
+    if (base := values.pop("extends", None)) is None:
+        return values
+    with _reading(path):
+        if depth == MOST_EXTENDED:
+            raise CambiumError("`extends` leads round in a circle, or through too many files.")
+        return over(_read(path.parent / str(base), overrides, depth + 1), values)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     if not path.is_file():
         raise CambiumError(f"There is no config file {path}.")
     if path.stat().st_size > MAX_BYTES:
         raise CambiumError(f"{path} is larger than the limit for a config, 1 MiB.")
     try:
-        if path.suffix.lower() != ".json":
-            values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-            if (base := values.pop("extends", None)) is None:
-                return values
-            if depth == MOST_EXTENDED:
-                raise CambiumError("`extends` leads round in a circle, or through too many files.")
-            return _merged(_read(path.parent / str(base), overrides, depth + 1), values)
-        values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-        if not isinstance(values, dict):
-            raise CambiumError("A PILOT config is one JSON object.")
-        return pilot.translate(values, choose_device="device" not in overrides)
+        yield
     except UnicodeDecodeError:
         raise CambiumError(f"{path} is not UTF-8 text.") from None
     except (CambiumError, ValueError, RecursionError) as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cambium.engine import distributed
 from cambium.engine.core import Engine
 
 
@@ -15,6 +16,7 @@ def describe(engine: Engine) -> dict[str, Any]:
     return {
         "device": str(engine.device),
         "processor": torch.cuda.get_device_name(engine.device) if on_gpu else platform.machine(),
+        "processes": distributed.group.size,
         "threads": torch.get_num_threads(),
         "workers": engine.workers,
         "micro_batch": engine.micro_batch,

@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cambium import defaults, plugins
-from cambium.engine.hardware import Hardware
+from cambium.engine.hardware import Hardware, listed_devices
+from cambium.experiments import board
 from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.model.options import ModelOptions
@@ -26,6 +27,8 @@ class RunOptions(ModelOptions):
     """The share of each class that is held out where there is no test data."""
     split_seed: NonNegativeInt = 0
     """Decides that split. It is not `seed`, so that all class orders share one test set."""
+    validation: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the training images, and test on them in place of the test data."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and count them."""
     scenario: Literal["class", "task", "domain"] = "class"
@@ -62,6 +65,8 @@ class RunOptions(ModelOptions):
     """Python files to import first, which register methods, datasets or timm models."""
     out: Path | None = None
     """The folder for results, predictions and the model."""
+    tensorboard: bool = False
+    """Log losses and accuracies in `out`, for TensorBoard."""
     overwrite: bool = False
     """Replace another run's results in `out`, and do not resume."""
 
@@ -105,6 +110,8 @@ class RunOptions(ModelOptions):
             plugins.import_file(path)
         method = registry.resolve(self.method)
         self.settings_for(method)
+        if self.tensorboard:
+            board.writer_class()
         if self.boundaries:
             require_online(method, self.boundaries == "given")
         return method
@@ -114,11 +121,13 @@ class RunOptions(ModelOptions):
         method = self.method_class()
         view = self.named_view(method.preprocess)
         view = view and self.adjusted(view)
-        hardware = Hardware.choose(self.device, self.precision)
+        hardware = Hardware.choose(listed_devices(self.device)[0], self.precision)
         return self.model_dump(mode="json", fallback=repr) | {
             "method": method.name,
             "settings": self.settings_for(method).model_dump(mode="json"),
-            "preprocess": view.model_dump(mode="json") if view else "backbone",
-            "device": str(hardware.device),
+            "preprocess": view.model_dump(mode="json")
+            if view
+            else self.preprocess or method.preprocess,
+            "device": self.device if "," in self.device else str(hardware.device),
             "precision": hardware.precision,
         }

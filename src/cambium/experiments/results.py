@@ -115,6 +115,13 @@ class Result(BaseModel):
     peak_memory_mb: float | None
     peak_gpu_memory_mb: float | None
     images_encoded: int
+    parameters: int | None = None
+    stored_bytes: int | None = None
+    exemplars: int | None = None
+    confusions: list[tuple[str, str, int]] = []
+    """The most frequent mistakes at the end: the true class, the predicted one, and how often."""
+    prompt_usage: list[list[float]] | None = None
+    """For each stage's test images, each prompt's share of their choices at the end."""
     settings: dict[str, Any]
     stages: list[StageResult]
     accuracy_matrix: list[list[Percent]]
@@ -150,12 +157,15 @@ class Result(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
-            if content["format"] > FORMAT:
-                raise CambiumError(f"{path} has format {content['format']}. Upgrade Cambium.")
-            return cls.model_validate(content | {"folder": path.parent})
+            return cls.parse(json.loads(path.read_bytes()), path)
         except (ValueError, KeyError, TypeError) as error:
             raise CambiumError(f"{path} is not a Cambium result.") from error
+
+    @classmethod
+    def parse(cls, content: dict[str, Any], path: Path) -> Self:
+        if content["format"] > FORMAT:
+            raise CambiumError(f"{path} has format {content['format']}. Upgrade Cambium.")
+        return cls.model_validate(content | {"folder": path.parent})
 
     def against(self, reference: "Result") -> Self:
         """With the intransigence of each stage in which the reference has trained."""

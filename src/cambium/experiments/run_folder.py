@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from cambium.data.images import ImageSet
+from cambium.engine import distributed
 from cambium.errors import CambiumError, some
 from cambium.experiments.results import Result, StageResult
 from cambium.model import Model
@@ -56,15 +57,20 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, overwrite: bool) -> Iterator[None]:
         """Keeps other runs out. Another experiment's files stay unless `overwrite` is set."""
-        with exclusively(self.path):
-            if not overwrite:
-                self._require_ours()
-            versions.require_writable(self.path / MODEL)
-            if overwrite or not self._is_ours(self._read_progress()):
-                shutil.rmtree(self.checkpoint, ignore_errors=True)
-                self._write_progress([])
+        with contextlib.ExitStack() as held:
+            distributed.led(lambda: self._claim(held, overwrite))
             yield
-            shutil.rmtree(self.checkpoint)
+            distributed.gathered(None)  # no other process reads the checkpoint any more
+            distributed.led(lambda: shutil.rmtree(self.checkpoint))
+
+    def _claim(self, held: contextlib.ExitStack, overwrite: bool) -> None:
+        held.enter_context(exclusively(self.path))
+        if not overwrite:
+            self._require_ours()
+        versions.require_writable(self.path / MODEL)
+        if overwrite or not self._is_ours(self._read_progress()):
+            shutil.rmtree(self.checkpoint, ignore_errors=True)
+            self._write_progress([])
 
     def finished(self) -> Result | None:
         """This experiment's earlier result."""

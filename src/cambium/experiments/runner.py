@@ -4,16 +4,20 @@ import logging
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from cambium.engine import distributed
 from cambium.errors import CambiumError, some
 from cambium.experiments import benchmark_data
 from cambium.experiments.benchmark import Benchmark
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.configs import one_per_seed
 from cambium.experiments.options import RunOptions
+from cambium.experiments.processes import on_devices
 from cambium.experiments.results import Result
 from cambium.experiments.run_folder import RESULTS, RunFolder, identity, is_finished
 from cambium.methods.network import NetMethod
@@ -30,7 +34,8 @@ def run(config: str | os.PathLike[str] | None = None, **options: Any) -> Result:
     runs = one_per_seed(config, options)
     if len(runs) > 1:
         raise CambiumError("`run` takes one seed; `cambium.run_seeds` takes several.")
-    return next(execute(runs))
+    (result,) = execute(runs)
+    return result
 
 
 def run_seeds(config: str | os.PathLike[str] | None = None, **options: Any) -> list[Result]:
@@ -38,19 +43,50 @@ def run_seeds(config: str | os.PathLike[str] | None = None, **options: Any) -> l
     return list(execute(one_per_seed(config, options)))
 
 
-def execute(runs: Sequence[RunOptions], default_parent: Path | None = None) -> Iterator[Result]:
-    """Runs that differ only in their seed. Without `out`, they get a folder in `default_parent`."""
+def execute(
+    runs: Sequence[RunOptions],
+    default_parent: Path | None = None,
+    data: BenchmarkData | None = None,
+    locks: Path | None = None,
+) -> Iterator[Result]:
+    """Runs that differ only in their seed. Without `out`, they get a folder in `default_parent`.
+
+    `data` spares reading it again. Runs with the same `locks` take turns to encode it.
+    """
+    runs[0].method_class()  # before any other process is started
+    with on_devices(runs[0].device, partial(_follow, runs, default_parent, locks)):
+        yield from _execute(runs, default_parent, data, locks)
+
+
+def _follow(runs: Sequence[RunOptions], default_parent: Path | None, locks: Path | None) -> None:
+    deque(_execute(runs, default_parent, None, locks), maxlen=0)
+
+
+def _execute(
+    runs: Sequence[RunOptions],
+    default_parent: Path | None,
+    data: BenchmarkData | None,
+    locks: Path | None,
+) -> Iterator[Result]:
     started, first = time.perf_counter(), runs[0]
     kind = first.method_class()
     if first.reference and first.out and first.reference.resolve() == first.out.resolve():
         raise CambiumError("The reference needs a folder of its own.")
-    listed = benchmark_data.list_images(first)
-    data, out, seeds = None, first.out, [options.seed for options in runs]
+    listed = cache(partial(benchmark_data.list_images, first))
+    if data is None:
+        listed()  # missing data is refused before any download
+    out, seeds = first.out, [options.seed for options in runs]
     subfolders = [f"seed-{seed}" for seed in seeds] if len(runs) > 1 else [""]
     for options, subfolder in zip(runs, subfolders, strict=True):
         model = Model(kind, **options.for_model())
-        data = data or benchmark_data.prepare(listed, options, model.engine.screen)
+        data = data or benchmark_data.prepare(listed(), options, model.engine.screen)
         benchmark = Benchmark(options, model, data, started)
+        if len(set(distributed.gathered(identity(benchmark.settings)))) > 1:
+            raise CambiumError(
+                "The processes of this run have different settings, data or weights."
+            )
+        if locks:
+            benchmark.encode_in_turn(locks)
         if options.reference:
             before = time.perf_counter()
             benchmark.reference = _reference(
@@ -63,7 +99,7 @@ def execute(runs: Sequence[RunOptions], default_parent: Path | None = None) -> I
             yield benchmark.run(None)
         else:
             folder = RunFolder(out / subfolder, benchmark.settings)
-            resuming = not all(is_finished(out / name) for name in subfolders)
+            resuming = not distributed.led(partial(_are_finished, out, subfolders))
             with folder.claimed(options.overwrite):
                 earlier = folder.finished() if resuming and not options.overwrite else None
                 result = earlier or benchmark.run(folder)
@@ -71,9 +107,13 @@ def execute(runs: Sequence[RunOptions], default_parent: Path | None = None) -> I
         started = time.perf_counter()
 
 
+def _are_finished(out: Path, subfolders: list[str]) -> bool:
+    return all(is_finished(out / name) for name in subfolders)
+
+
 def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkData) -> Result:
     """The joint run in `path`. If there is none, it is made, with the method's way of training."""
-    if not is_finished(path):
+    if not distributed.led(partial(is_finished, path)):
         own = run.settings["hyperparameters"]
         shared = {name: own[name] for name in NetMethod.Settings.model_fields if name in own}
         if options.scenario == "class" and shared.get("softmax") == "current":

@@ -12,6 +12,7 @@ from cambium.data.augmenting import changes_pixels
 from cambium.data.images import ImageSet
 from cambium.engine import randomness
 from cambium.engine.loading import Batch
+from cambium.experiments.board import Board
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Online
 from cambium.methods.statistical import StatisticalMethod
@@ -22,8 +23,8 @@ CURVE_POINTS = 200  # in a stage
 
 
 class Lesson:
-    def __init__(self, prober: Prober, index: int, boundaries: str | None) -> None:
-        self.prober, self.index, self.boundaries = prober, index, boundaries
+    def __init__(self, prober: Prober, index: int, boundaries: str | None, board: Board) -> None:
+        self.prober, self.index, self.boundaries, self.board = prober, index, boundaries, board
         self.model, self.scenario = prober.model, prober.scenario
         self.images = self.scenario.train(index).with_view(self.model.engine.view)
         self._unseen = set(map(id, self.images.sources)) if boundaries else set()
@@ -40,6 +41,7 @@ class Lesson:
         engine.history.clear()
 
         def look(phase: str, epoch: int, terms: Mapping[str, Tensor]) -> None:
+            self.board.add_update(self.index + 1, phase, terms)
             self._first_phase = self._first_phase or phase
             for name, value in terms.items() if self.boundaries else ():
                 title = name if phase == self._first_phase else f"{name} ({phase})"
@@ -47,7 +49,9 @@ class Lesson:
             if own_loop:
                 self.prober.updated(self.index, phase, epoch)
 
-        engine.onlooker = look if self.boundaries or self.prober.every else None
+        engine.onlooker = (
+            look if self.boundaries or self.prober.every or self.board.writer else None
+        )
         engine.preview = self._score if self.boundaries and own_loop else None
         try:
             if own_loop:

@@ -16,7 +16,7 @@ from cambium.engine.core import Engine
 from cambium.engine.optimising import Optimizer
 from cambium.methods.analytic import AnalyticMethod
 from cambium.methods.registry import register
-from cambium.parts.first_stage import Kind
+from cambium.parts.first_stage import Kind, TuningHead
 from cambium.parts.ridge import RandomFeatures, RidgeSums
 from cambium.parts.statistics import ClassStatistics
 
@@ -29,7 +29,7 @@ class AnaCP(AnalyticMethod):
 
     class Settings(AnalyticMethod.Settings):
         adaptation: Kind = "mlp-lora"
-        tuning_head: Literal["cosine", "linear"] = "linear"
+        tuning_head: TuningHead = "linear"
         head_lr_scale: PositiveFloat = 10.0
         optimizer: Optimizer = "adam"
         lr: PositiveFloat = 1e-4

@@ -11,18 +11,17 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder, Pretrained
+from cambium.engine.encoding import Encoder
 from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.parts.first_stage import FirstStage, Tapped, adapt, adaptation
+from cambium.parts.first_stage import FirstStage, adapt, adaptation
+from cambium.parts.reading import Reading, Tapped
 from cambium.parts.ridge import RandomFeatures
 
 
 class AnalyticMethod(Method):
     """A head implements `grow`, `fit` and `score`; settings choose what its features come from."""
 
-    class Settings(FirstStage, Method.Settings):
-        blocks: PositiveInt = 1
-        """The features of so many of a ViT's last blocks, side by side."""
+    class Settings(Reading, FirstStage, Method.Settings):
         with_pretrained: bool = False
         """The untouched backbone's features too, beside the adapted ones."""
 
@@ -32,13 +31,13 @@ class AnalyticMethod(Method):
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
         self.adapted = adaptation(engine.backbone, settings)
-        taps = engine.backbone.last_blocks(settings.blocks)
+        untouched = settings.encoder(engine.backbone)
         self._encoders: dict[str, Encoder] = {}
         if settings.with_pretrained or self.adapted is None:
-            self._encoders["pretrained"] = Pretrained(taps)
+            self._encoders["pretrained"] = untouched
         if self.adapted is not None:
-            self._encoders["adapted"] = Tapped(self.adapted, taps)
-        self.width = engine.backbone.width * (1 + len(taps)) * len(self._encoders)
+            self._encoders["adapted"] = Tapped(self.adapted, untouched)
+        self.width = settings.feature_width(engine.backbone) * len(self._encoders)
 
     @abstractmethod
     def fit(self, features: Tensor, stage: Stage) -> None:

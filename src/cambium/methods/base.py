@@ -116,6 +116,10 @@ class Method(nn.Module, ABC):
         """
         return {}
 
+    def prompt_weights(self, images: ImageSet) -> Tensor | None:
+        """(images, prompts) on the CPU: how much each image uses each prompt, for a report."""
+        return None
+
 
 class StreamMethod(Method):
     """Learns from one batch at a time, and is told nothing of where stages end."""

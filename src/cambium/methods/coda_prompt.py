@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
+from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder
@@ -88,12 +89,19 @@ class CodaPrompt(Method):
     def encoders(self) -> Mapping[str, Encoder]:
         return {"queries": PRETRAINED}
 
-    def forward(self, inputs: Inputs) -> Scores:
-        # α_j = cos(q ⊙ a_j, k_j), as (block, B, component), without forming any q ⊙ a_j
-        queries, attention = inputs["queries"], self.attention().mT
+    @torch.no_grad()
+    def prompt_weights(self, images: ImageSet) -> Tensor:
+        return self._weights(self.encode(images).to(self.engine.device)).abs().mean(0).cpu()
+
+    def _weights(self, queries: Tensor) -> Tensor:
+        """α_j = cos(q ⊙ a_j, k_j), as (block, B, component), without forming any q ⊙ a_j."""
+        attention = self.attention().mT
         lengths = (queries.square() @ attention.square()).clamp(min=1e-24).sqrt()
-        weights = queries @ (attention * F.normalize(self.keys(), dim=-1).mT) / lengths
-        prefixes = (weights @ self.prompts()).unflatten(2, (2, -1, queries.shape[1]))
+        return queries @ (attention * F.normalize(self.keys(), dim=-1).mT) / lengths
+
+    def forward(self, inputs: Inputs) -> Scores:
+        queries = inputs["queries"]
+        prefixes = (self._weights(queries) @ self.prompts()).unflatten(2, (2, -1, queries.shape[1]))
         blocks = {
             block: BlockInsertions(prefix=(prefix[:, 0], prefix[:, 1]))
             for block, prefix in zip(self.settings.blocks, prefixes, strict=True)

@@ -68,7 +68,7 @@ class DGR(ExemplarNet):
                 ce, *kd = map(self._rows_of, terms(features, batch.labels, taught))
             grown += ce[:, :-1].norm(dim=1)
             rows = self._balance(grown.clamp(min=TINY), known)[:, None] * ce
-            if kd:
+            if kd and (trainer.epoch or trainer.position):  # at first its gradient is only rounding
                 rows += rows[:, :-1].norm() * kd[0] / kd[0][:, :-1].norm().clamp(min=TINY)
             gradients.tensors.update({"head.weight": rows[:, :-1], "head.bias": rows[:, -1]})
             trainer.apply(gradients)

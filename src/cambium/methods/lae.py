@@ -54,11 +54,12 @@ class LAE(AlignedMethod):
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
         backbone, blocks = engine.backbone, min(settings.tuned_blocks, engine.backbone.depth)
-        self.net = {
+        modules: dict[str, Any] = {
             "prefix": partial(CalibratedPrefixes, backbone, settings.length),
             "adapter": partial(AttentionAdapters, backbone, settings.rank),
             "lora": partial(LowRankUpdates, backbone, ["k", "v"], settings.rank),
-        }[settings.module](blocks=blocks)
+        }
+        self.net = modules[settings.module](blocks=blocks)
         self.average = frozen_copy(self.net)
 
     def tune(self, stage: Stage) -> None:
@@ -73,7 +74,7 @@ class LAE(AlignedMethod):
                 lambda batch: {"ce": self.cross_entropy(batch.pixels, batch.labels, present)},
                 engine.augmented_features(self.net, stage.images, "head"),
             )
-            steps = chain(head_steps, steps)  # type: ignore[assignment]
+            steps = chain(head_steps, steps)
         for _ in steps:
             self._accumulate(1 - settings.decay)
         if stage.index == 0:

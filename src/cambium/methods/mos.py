@@ -21,7 +21,7 @@ from cambium.engine.loading import Batch
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
 from cambium.methods.snapshotting import SnapshotMethod
-from cambium.parts.heads import cosine, torch_default
+from cambium.parts.heads import cosine
 from cambium.parts.statistics import ClassStatistics
 
 TEMPERATURE = 0.8
@@ -44,7 +44,6 @@ class MOS(SnapshotMethod):
         ensemble: bool = True
         """Add the probabilities of the class means under the first adapter."""
 
-    new_rows = staticmethod(torch_default)
     reads_pixels = True
 
     def __init__(self, settings: Any, engine: Engine) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, Self
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
+from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
@@ -108,12 +109,18 @@ class PoolMethod(Method):
     def pooled_scores(self, images: ImageSet) -> Scores:
         if not self.settings.batch_vote:
             return {}
-        own = self.pool.nearest(self.encode(images).to(self.engine.device), self.trained_slots)
-        voted = torch.cat([vote(batch) for batch in own.split(self.settings.batch_size)])
+        batches = self._choices(images).split(self.settings.batch_size)
+        voted = torch.cat([vote(batch) for batch in batches])
         return self.engine.score(
             lambda pixels, rows: {"batch-vote (leaks labels)": self._logits(pixels, voted[rows])},
             images,
         )
+
+    def prompt_weights(self, images: ImageSet) -> Tensor:
+        return F.one_hot(self._choices(images), self.settings.pool_size).sum(1).float().cpu()
+
+    def _choices(self, images: ImageSet) -> Tensor:
+        return self.pool.nearest(self.encode(images).to(self.engine.device), self.trained_slots)
 
     def _logits(self, pixels: Tensor, choices: Tensor) -> Tensor:
         return self.head(self.prompted(pixels, self.pool(choices)))

@@ -5,17 +5,19 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cambium import methods, plugins
 from cambium.errors import CambiumError, suggestion
 from cambium.methods.base import Method
 
 ENTRY_POINTS = "cambium.methods"
+PACKAGE = Path(__file__).parents[1]
 
 Class = TypeVar("Class", bound=type[Method])
 _registered: dict[str, type[Method]] = {}
@@ -72,15 +74,31 @@ def by_name(name: str) -> type[Method]:
     return _registered[name]
 
 
-def source_fingerprint(method: type[Method]) -> str | None:
-    """Of the files that define it and its parents; None for one defined at a prompt."""
-    digest = hashlib.sha256()
+def source_fingerprint(method: type) -> str | None:
+    """Of the files that define it and its parents, and of the parts and helpers that they import.
+
+    None for a method that was defined at a prompt.
+    """
     try:
-        for part in method.__mro__[: method.__mro__.index(Method)]:
-            digest.update(Path(inspect.getfile(part)).read_bytes())
-    except (OSError, TypeError):
+        own = Path(inspect.getfile(method)).parent
+        waiting = [sys.modules[parent.__module__] for parent in method.__mro__]
+        homes, contents = (own, PACKAGE / "methods", PACKAGE / "parts"), {}
+        while waiting:
+            module = waiting.pop()
+            path = Path(getattr(module, "__file__", None) or "")
+            if path.name and path.parent in homes and path not in contents:
+                contents[path] = hashlib.sha256(path.read_bytes()).digest()
+                waiting += map(_module_of, list(vars(module).values()))
+    except (OSError, TypeError, KeyError):
         return None
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(sorted(contents.values()))).hexdigest()
+
+
+def _module_of(value: object) -> Any:
+    """Not a package, whose contents depend on what else has been imported."""
+    if inspect.isclass(value) or inspect.isfunction(value):
+        return sys.modules.get(value.__module__)
+    return value if inspect.ismodule(value) and "__path__" not in vars(value) else None
 
 
 @cache

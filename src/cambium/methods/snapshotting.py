@@ -27,7 +27,7 @@ class SnapshotMethod(AlignedMethod):
         self.snapshots: Any = nn.ModuleList([Adapters.shaped(engine.backbone, settings)])
 
     @property
-    def net(self) -> Adapters:  # type: ignore[override]
+    def net(self) -> Adapters:
         return self.snapshots[-1]
 
     def grow(self, layout: Layout) -> None:

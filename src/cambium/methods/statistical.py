@@ -24,9 +24,9 @@ class StatisticalMethod(Method):
     kept_as: ClassVar[torch.dtype] = torch.float32
     """Features are rounded to this, both for the sums and for the model's ledger."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Any, engine: Engine, width: int | None = None) -> None:
         super().__init__(settings, engine)
-        self.statistics = ClassStatistics(engine.backbone.width, self.pooled)
+        self.statistics = ClassStatistics(width or engine.backbone.width, self.pooled)
         self._derived: tuple[int, dict[str, Tensor]] = (-1, {})
 
     def grow(self, layout: Layout) -> None:

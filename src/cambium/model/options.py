@@ -18,7 +18,7 @@ from cambium.settings import Settings
 
 class Runtime(Settings):
     device: str = "auto"
-    """`auto` (CUDA if there is one), `cpu`, `cuda`, `cuda:N` or `mps`."""
+    """`auto` (CUDA if there is one), `cpu`, `cuda`, `cuda:N` or `mps`; for a run, a list too."""
     precision: Precision = "auto"
     """`auto` takes what the device is fast at."""
     workers: PositiveInt | None = None
@@ -42,7 +42,7 @@ class ModelOptions(Runtime):
     weights: Path | None = None
     """A local checkpoint for the backbone's architecture."""
     preprocess: str | View | None = None
-    """`backbone`, a view's name or a `View`; by default the method's choice, usually `backbone`."""
+    """`backbone`, `uncropped`, a view's name or a `View`; by default the method's choice."""
     image_size: int | None = Field(None, ge=1, le=MAX_SIZE)
     """The side of the net's input, if not the view's own."""
     whole_frame: bool = False
@@ -64,10 +64,15 @@ class ModelOptions(Runtime):
         chosen = self.preprocess or method_default
         if isinstance(chosen, View):
             return chosen.replace(augmented=False)
-        if chosen != "backbone" and chosen not in NAMED_VIEWS:
-            known = ", ".join(["backbone", *NAMED_VIEWS])
-            raise CambiumError(f"The preprocessing is one of {known}, not {chosen!r}.")
+        if chosen not in (known := ["backbone", *NAMED_VIEWS, "uncropped"]):
+            raise CambiumError(f"The preprocessing is one of {', '.join(known)}, not {chosen!r}.")
         return NAMED_VIEWS.get(chosen)
+
+    def view_for(self, own: View, method_default: str) -> View:
+        """`own` is the backbone's. Uncropped, it keeps the largest square of an image."""
+        if (self.preprocess or method_default) == "uncropped":
+            return own.replace(resize=own.inside)
+        return self.named_view(method_default) or own
 
     def adjusted(self, view: View) -> View:
         """The view after `image_size`, `whole_frame` and `view`."""
@@ -84,11 +89,11 @@ class ModelOptions(Runtime):
             if self.weights:
                 raise CambiumError(f"{self.backbone} starts at random, and takes no weights.")
             usual = scratch.usual_view(self.backbone)
-            view = self.adjusted(view or usual)
+            view = self.adjusted(self.view_for(usual, method_default))
             return self.engine(Backbone.untrained(self.backbone, view, self.seed), view, self.seed)
         size = self.image_size or (view.size if view else None)
         backbone = Backbone.open(self.backbone, self.weights, size)
-        view = self.adjusted(view or backbone.description.architecture.view)
+        view = self.adjusted(self.view_for(backbone.description.architecture.view, method_default))
         if view.grey:
             raise CambiumError(f"{backbone.name} takes colour; a grey view needs a `scratch:` net.")
         return self.engine(backbone, view, self.seed)

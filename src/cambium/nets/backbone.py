@@ -178,10 +178,6 @@ class Backbone:
             net.get_submodule(path).register_buffer(attribute, parameter.detach(), persistent=False)
         return net.requires_grad_(True)
 
-    def last_blocks(self, count: int) -> tuple[int, ...]:
-        """The taps that read so many blocks, or all there are; none for a net that is no ViT."""
-        return tuple(range(-min(count, self.description.depth or 1), -1))
-
 
 def _build(architecture: Architecture, weights: Weights, size: int) -> Net:
     """An MLP is built without importing timm, which takes longer than it takes to train."""

@@ -1,7 +1,6 @@
 """Small trained additions to a frozen ViT. Each maps pixels to features."""
 
-from collections.abc import Sequence
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -32,8 +31,8 @@ class Adaptation(nn.Module):
     def insertions(self) -> Insertions:
         raise NotImplementedError
 
-    def forward(self, pixels: Tensor, *, taps: Sequence[int] = ()) -> Tensor:
-        return self.backbone.net(pixels, self.insertions(), taps=taps)
+    def forward(self, pixels: Tensor, **reading: Any) -> Tensor:
+        return self.backbone.net(pixels, self.insertions(), **reading)
 
 
 class AdapterShape(Settings):

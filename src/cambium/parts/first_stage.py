@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
@@ -13,10 +15,15 @@ from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets.backbone import Backbone
 from cambium.parts.adaptations import Adapters, AdapterShape, ScalesAndShifts, VisualPrompts
+from cambium.parts.exemplars import class_centres, rows_by_class
 from cambium.parts.heads import CosineHead, LinearHead, torch_default
 from cambium.parts.low_rank import LowRankUpdates
 
 Kind = Literal["none", "adapter", "ssf", "vpt-shallow", "vpt-deep", "lora", "mlp-lora", "finetune"]
+TuningHead = Literal["cosine", "linear", "means"]
+
+MEANS_SCALE = 16.0
+IMAGES_FOR_A_MEAN = 20
 
 
 class FirstStage(AdapterShape, Training):
@@ -33,14 +40,16 @@ class FirstStage(AdapterShape, Training):
     """How they start. PILOT's start at zero, and so stay equal to each other."""
     lora_rank: PositiveInt = 8
     """Of `lora`, at the attention's projections, and of `mlp-lora`, beside each MLP."""
-    tuning_head: Literal["cosine", "linear"] = "cosine"
-    """The head that the first stage trains under, and then drops."""
+    tuning_head: TuningHead = "cosine"
+    """The head that the first stage trains under, and then drops. `means` starts out right."""
+    least_crop: float | None = Field(None, gt=0, le=1)
+    """The smallest share of an image that a random crop covers, if not the view's."""
     head_lr_scale: PositiveFloat = 1.0
     """Multiplies that head's learning rate."""
 
 
 def adaptation(backbone: Backbone, s: FirstStage) -> nn.Module | None:
-    """From pixels to features, with the parameters to train. It also takes `taps`."""
+    """From pixels to features, with the parameters to train."""
     builders: dict[Kind, Callable[[], nn.Module | None]] = {
         "none": lambda: None,
         "adapter": lambda: Adapters.shaped(backbone, s),
@@ -55,23 +64,24 @@ def adaptation(backbone: Backbone, s: FirstStage) -> nn.Module | None:
 
 
 def adapt(engine: Engine, net: nn.Module, settings: FirstStage, stage: Stage) -> None:
-    width, linear = engine.backbone.width, settings.tuning_head == "linear"
-    head = (
-        LinearHead(width, stage.total, torch_default) if linear else CosineHead(width, stage.total)
-    )
-    whole = nn.Sequential(net, head.to(engine.device))
+    whole = nn.Sequential(net, _head(engine, settings.tuning_head, stage).to(engine.device))
+    crops = {"crop_area": (settings.least_crop, 1)} if settings.least_crop else {}
     Trainer(engine, whole, settings, "adaptation", lr_scales={"1.": settings.head_lr_scale}).fit(
         lambda batch: {"ce": F.cross_entropy(whole(batch.pixels), batch.labels)},
-        stage.images.augmented(),
+        stage.images.augmented(**crops),
     )
 
 
-class Tapped(nn.Module):
-    """A net as an encoder that reads earlier blocks too."""
-
-    def __init__(self, net: nn.Module, taps: tuple[int, ...]) -> None:
-        super().__init__()
-        self.net, self.taps = net, taps
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.net(pixels, taps=self.taps) if self.taps else self.net(pixels)
+def _head(engine: Engine, kind: TuningHead, stage: Stage) -> nn.Module:
+    """A random head would bend the features towards itself in the first steps."""
+    width = engine.backbone.width
+    if kind == "linear":
+        return LinearHead(width, stage.total, torch_default)
+    if kind == "cosine":
+        return CosineHead(width, stage.total)
+    groups = rows_by_class(stage.images.labels)
+    some = stage.images.subset(np.concatenate([rows[:IMAGES_FOR_A_MEAN] for rows in groups]))
+    head = CosineHead(width, stage.total, MEANS_SCALE, fixed=True)
+    with torch.no_grad():
+        head.weight.copy_(class_centres(engine.features(some), some.labels, stage.total))
+    return head

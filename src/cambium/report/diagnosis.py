@@ -11,7 +11,7 @@ from rich.table import Table
 
 from cambium import metrics
 from cambium.experiments.results import Result
-from cambium.report import plots, tables
+from cambium.report import figures, tables
 from cambium.report.tables import percent
 
 PLOT = "diagnosis.png"
@@ -65,7 +65,7 @@ def save_plot(result: Result, path: Path) -> None:
         )
     figure.colorbar(image, ax=list(panels.values()), shrink=0.6, label="%")
     figure.suptitle(tables.title(result), parse_math=False, fontsize=11, wrap=True)
-    plots.save(figure, path)
+    figures.save(figure, path)
 
 
 def _stage_shares(result: Result) -> np.ndarray:
@@ -83,7 +83,7 @@ def _classes_over_time(axes: Axes, result: Result) -> Any:
     values = np.array(columns, float).T
     image = axes.pcolormesh(edges, np.arange(len(names) + 1), values, vmin=0, vmax=100)
     if len(names) <= MOST_NAMED_CLASSES:
-        labels = map(plots.shortened, names)
+        labels = map(figures.shortened, names)
         axes.set_yticks(np.arange(len(names)) + 0.5, labels, parse_math=False, fontsize=8)
     axes.set(title="Accuracy of each class", xlabel="Stages learnt", ylabel="Class, by arrival")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cambium.experiments.results import Result
-from cambium.report import plots, tables
+from cambium.report import figures, tables
 
 PLOT = "online.png"
 CURVE_PARTS = 10  # of a stage
@@ -52,7 +52,7 @@ def save_plot(result: Result, path: Path) -> None:
     figure.axes[-1].set(xlabel="Tasks learnt", xlim=(0, len(online) + 0.1))
     figure.axes[-1].xaxis.set_major_locator(MaxNLocator(20, integer=True))
     figure.suptitle(tables.title(result), parse_math=False, fontsize=11, wrap=True)
-    plots.save(figure, path)
+    figures.save(figure, path)
 
 
 def draw_bars(

@@ -1,7 +1,6 @@
-"""Figures, drawn without pyplot so that no display or global state is involved."""
+"""The figures of one run and of one evaluation."""
 
 import math
-import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cambium.errors import CambiumError
 from cambium.experiments.results import Result
-from cambium.report.service import printable
+from cambium.report.figures import save, shortened
 from cambium.service.evaluating import Evaluation
-from cambium.store.files import replacing
 
 MARKED_STAGES = 25
 MOST_PLOTTED_CLASSES = 40
-FORMATS = (".png", ".svg", ".pdf")
 
 
 def save_accuracy_plot(result: Result, path: Path) -> None:
@@ -78,18 +74,3 @@ def save_confusion_plot(found: Evaluation, path: Path) -> None:
     axes.set(xlabel="Predicted", ylabel="True", title=f"Accuracy {found.accuracy:.1f}%{part}")
     figure.colorbar(image, shrink=0.6, label="Share of the class's photos (%)")
     save(figure, path)
-
-
-def require_plot_name(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise CambiumError(f"A plot's name ends in {', '.join(FORMATS)}, unlike {path}.")
-
-
-def shortened(name: str) -> str:
-    return printable(name if len(name) <= 30 else f"{name[:19]}…{name[-10:]}")
-
-
-def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as temporary, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands for it
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=150)

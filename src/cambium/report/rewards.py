@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from rich.table import Table
 
 from cambium.experiments.rl.results import AgentResult
-from cambium.report import diagnosis, online, plots, tables
+from cambium.report import diagnosis, figures, online, tables
 
 PLOT = "rewards.png"
 SMOOTHED_EPISODES = 20
@@ -73,4 +73,4 @@ def save_plot(result: AgentResult, path: Path) -> None:
     panels["b"].set_xlabel("Task")
     panels["b"].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.suptitle(title(result), parse_math=False, fontsize=11, wrap=True)
-    plots.save(figure, path)
+    figures.save(figure, path)

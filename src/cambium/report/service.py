@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from cambium.errors import counted, some
+from cambium.errors import counted, printable, some
 from cambium.model import Prediction, Update
 from cambium.service.estimates import ClassReport, Effect
 from cambium.service.evaluating import Evaluation
@@ -27,11 +27,6 @@ def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
         return gap + cell if column in right else cell + gap
 
     return "\n".join("  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in cells)
-
-
-def printable(text: str) -> str:
-    """A name must not move the cursor or recolour the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def update_report(report: Report) -> str:

@@ -15,7 +15,7 @@ from cambium.experiments.ultrametric import scores
 from cambium.experiments.ultrametric.options import Plotting, Score
 from cambium.experiments.ultrametric.scores import Profile
 from cambium.experiments.ultrametric.sequences import autocorrelation
-from cambium.report.plots import save
+from cambium.report.figures import save
 
 log = logging.getLogger(__name__)
 

@@ -51,7 +51,7 @@ def from_request(model: Model, options: ModelOptions, plan: tuple[int, int] | No
             return found
     view = engine.view
     if options.preprocess:
-        view = (options.named_view("backbone") or own.architecture.view).at_size(own.size)
+        view = options.view_for(own.architecture.view, "backbone").at_size(own.size)
     settings = model.method.settings
     wanted = settings.parse(settings.model_dump() | options.settings, model.method.name)
     return [

@@ -19,6 +19,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("CAMBIUM_CACHE") or platformdirs.user_cache_dir("cambium"))
 
 
+def is_hidden(path: Path, root: Path) -> bool:
+    """Whether it, or a folder between `root` and it, has a name that begins with a dot."""
+    return any(part.startswith(".") for part in path.relative_to(root).parts)
+
+
 def stamp(path: Path) -> tuple[int, ...]:
     """Changes when the file does; empty if there is none."""
     try:

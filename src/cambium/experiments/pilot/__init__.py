@@ -83,6 +83,4 @@ def _device(given: Any) -> str:
     if not torch.cuda.is_available():
         log.warning("The config asks for GPU %s, and there is none: using the CPU.", listed[0])
         return "cpu"
-    if len(listed) > 1:
-        log.warning("Of the GPUs %s, only the first is used.", ", ".join(listed))
-    return f"cuda:{listed[0]}"
+    return ",".join(f"cuda:{number}" for number in dict.fromkeys(listed) if number != "-1")

@@ -19,6 +19,7 @@ from cambium.experiments.ultrametric.outputs import (
     SHUFFLED_ACCURACY,
 )
 from cambium.store import fingerprints
+from cambium.store.files import is_hidden
 from cambium.store.pickles import load_plain
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,8 @@ def find(root: Path) -> list[Record]:
     """Every run below the folder. One that cannot be read gets a note."""
     records = []
     for file in sorted(root.rglob(ORIGINAL_ACCURACY)):
+        if is_hidden(file, root):
+            continue
         try:
             records.append(read(file.parent))
         except CambiumError as error:

@@ -1,0 +1,1 @@
+"""A grid of runs from one file, on local processes or on Slurm."""

@@ -1,0 +1,190 @@
+"""A sweep's file, and the runs that it stands for."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveInt
+from pydantic_core import to_jsonable_python
+
+from cambium.errors import CambiumError, some
+from cambium.experiments import configs
+from cambium.experiments.sweeps.kinds import KINDS
+from cambium.settings import Settings
+from cambium.store import fingerprints
+
+MOST_RUNS = 20_000
+MOST_NAME = 80
+TABLES = ("settings", "view", "ppo")
+NAMED = ("config", "method", "data", "dataset", "seqtype", "seed")
+VALIDATION = ".validation"
+# They decide how a run is carried out, and not its result.
+INCIDENTAL = {"device", "workers", "micro_batch", "cache", "progress", "tensorboard", "gpu"}
+
+Values = dict[str, Any]
+
+
+class Own(Settings):
+    """The keys of a sweep's file that are no options of its runs."""
+
+    kind: Literal["run", "rl", "ultrametric"] = "run"
+    out: Path | None = None
+    jobs: PositiveInt = 1
+    devices: tuple[str, ...] = ()
+    validation: float = Field(0.1, gt=0, lt=1)
+    choose_by: Literal["final_accuracy", "average_accuracy"] = "final_accuracy"
+    case: tuple[Values, ...] = Field(({},), min_length=1)
+    slurm: Values = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run. Its config is read where it runs, since a PILOT config looks for GPUs."""
+
+    kind: str
+    values: Values
+    """Its options, and perhaps the `config` that they override."""
+    shown: Values
+    """Those that set it apart from the others."""
+    out: Path
+    """The sweep's folder."""
+    trial: bool = False
+    """Whether it serves only to choose hyperparameters."""
+    unchosen: "Job | None" = None
+    """Itself before a choice. It keeps that name, so that a new choice supersedes the former."""
+
+    @property
+    def name(self) -> str:
+        """It depends on the run's own options alone, so that a grid can grow."""
+        if self.unchosen:
+            return self.unchosen.name
+        flat = _flat(self.values, "")
+        keys = [key for key in NAMED if key in flat] + sorted(key for key in flat if "." in key)
+        words = [_word(key, flat[key]) for key in keys]
+        text = re.sub(r"[^\w.=+-]+", "-", "_".join(words), flags=re.ASCII).strip(".-")
+        defining = {key: value for key, value in self.values.items() if key not in INCIDENTAL}
+        return (
+            f"{text[:MOST_NAME] or 'run'}-{fingerprints.of_json(to_jsonable_python(defining))[:8]}"
+        )
+
+    @property
+    def folder(self) -> Path:
+        return self.out / VALIDATION / self.name if self.trial else self.out / self.name
+
+    def changed(self, flat: Values) -> Self:
+        values = configs.over(self.values, _nested(flat))
+        return replace(self, values=values, shown=self.shown | flat)
+
+    def with_choice(self, chosen: Values) -> Self:
+        return replace(self.changed(chosen), unchosen=self)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A point of the grid with all its seeds, and the candidates to choose from for it."""
+
+    jobs: list[Job]
+    candidates: list[Values]
+
+    def trials(self, share: float) -> list[Job]:
+        first, seeds = self.jobs[0], [job.values["seed"] for job in self.jobs]
+        held_out = KINDS[first.kind].held_out(share, seeds) if self.candidates else {}
+        first = replace(first, values=first.values | held_out, trial=True)
+        shown = {key: value for key, value in first.shown.items() if key != "seed"}
+        return [replace(first, shown=shown).changed(each) for each in self.candidates]
+
+
+@dataclass(frozen=True)
+class Plan:
+    own: Own
+    out: Path
+    settings: list[Setting]
+
+    @classmethod
+    def read(cls, path: Path, **overrides: Any) -> Self:
+        """Checks every run's options, so that a slip costs no time."""
+        values = configs.read_toml(path) | overrides
+        own = Own.parse({k: values.pop(k) for k in Own.model_fields if k in values}, str(path))
+        out = own.out or Path("runs") / path.stem
+        try:
+            settings = [each for case in own.case for each in _settings(own, values, case, out)]
+            names = Counter(job.name for setting in settings for job in setting.jobs)
+            if twice := [name for name, count in names.items() if count > 1]:
+                raise CambiumError(f"These runs are listed twice: {some(twice)}.")
+            for setting in settings:
+                for trial in setting.trials(own.validation):
+                    _checked(trial)
+        except CambiumError as error:
+            raise CambiumError(f"{path}: {error}") from None
+        return cls(own, out, settings)
+
+
+def _settings(own: Own, shared: Values, case: Values, out: Path) -> Iterator[Setting]:
+    shared, case = dict(shared), dict(case)
+    own_grid, own_choice = (_flat(case.pop(name, {}), name) for name in ("grid", "choose"))
+    fixed = _flat(case, "case")
+    grid, choice = (_flat(shared.pop(name, {}), name) for name in ("grid", "choose"))
+    # What a case says replaces what the file says for all.
+    grid = {k: v for k, v in grid.items() if k not in fixed | own_choice} | own_grid
+    choice = {k: v for k, v in choice.items() if k not in fixed | own_grid} | own_choice
+    if clashing := sorted({*grid} & {*choice} | {"seed"} & {*choice}):
+        raise CambiumError(f"{some(clashing)} cannot be chosen: the grid or the seed decides it.")
+    if placed := sorted({"out", "overwrite"} & {*shared, *fixed, *grid, *choice}):
+        raise CambiumError(f"A sweep decides {some(placed)} for each run itself.")
+    seeds = {"seed": grid.pop("seed")} if "seed" in grid else {}
+    base = Job(own.kind, shared, {}, out).changed(fixed)
+    candidates = _points(choice) if choice else []
+    if len(points := _points(grid)) * len(_points(seeds)) * len(own.case) > MOST_RUNS:
+        raise CambiumError(f"A sweep has at most {MOST_RUNS} runs.")
+    for point in points:
+        job = base.changed(point)
+        found = _checked(replace(job, values=job.values | seeds))
+        yield Setting([job.changed({"seed": seed}) for seed in found], candidates)
+
+
+def _checked(job: Job) -> list[int]:
+    """Its seeds."""
+    try:
+        return KINDS[job.kind].check(job.values)
+    except CambiumError as error:
+        where = ", ".join(f"{key} = {value!r}" for key, value in job.shown.items())
+        raise CambiumError(f"With {where}: {error}" if where else str(error)) from None
+
+
+def _points(grid: Values) -> list[Values]:
+    for key, values in grid.items():
+        if not (isinstance(values, list) and values):
+            raise CambiumError(f"Give a list of values for {key}, not {values!r}.")
+    if math.prod(map(len, grid.values())) > MOST_RUNS:
+        raise CambiumError(f"A sweep has at most {MOST_RUNS} runs.")
+    return [dict(zip(grid, point, strict=True)) for point in product(*grid.values())]
+
+
+def _flat(table: Any, name: str) -> Values:
+    """`settings = {lr = x}` becomes `"settings.lr" = x`."""
+    if not isinstance(table, Mapping):
+        raise CambiumError(f"{name} must be a table, as in [{name}].")
+    flat: Values = {}
+    for key, value in table.items():
+        inner = key in TABLES and isinstance(value, Mapping)
+        flat |= {f"{key}.{k}": v for k, v in value.items()} if inner else {key: value}
+    return flat
+
+
+def _nested(flat: Values) -> Values:
+    values: Values = {}
+    for key, value in flat.items():
+        table, dot, inner = key.partition(".")
+        values[table] = {**values.get(table, {}), inner: value} if dot else value
+    return values
+
+
+def _word(key: str, value: Any) -> str:
+    if key in NAMED[:-1]:
+        return re.sub(r"\.(toml|json)$", "", Path(str(value)).name)
+    return f"{key.rpartition('.')[2]}={value}"

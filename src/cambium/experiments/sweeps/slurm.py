@@ -1,0 +1,67 @@
+"""A sweep's runs as job arrays on Slurm, through submitit."""
+
+import logging
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cambium.errors import CambiumError, needs_extra
+from cambium.experiments.sweeps.plan import Job
+from cambium.experiments.sweeps.work import Outcome, work
+
+with needs_extra("Running on Slurm", "slurm"):
+    import submitit
+
+log = logging.getLogger(__name__)
+
+USUAL = {"job_name": "cambium", "time": 240, "cpus_per_task": 4}
+ARRAY_SIZE = 1000  # Slurm's usual limit
+MOST_TIMEOUTS = 20  # a run resumes after each
+FIRST_POLL, LONGEST_POLL = 1.0, 30.0  # seconds
+
+
+class Task(submitit.helpers.Checkpointable):
+    """Is queued again as it is when pre-empted or out of time: the run's folder has its state."""
+
+    def __call__(self, job: Job) -> Outcome:
+        return work(job)
+
+
+def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterator[Outcome]:
+    submitted: list[Any] = []
+    try:
+        executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_TIMEOUTS)
+        executor.update_parameters(**USUAL | dict(resources))
+        for start in range(0, len(jobs), ARRAY_SIZE):
+            submitted += executor.map_array(Task(), jobs[start : start + ARRAY_SIZE])
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise CambiumError(f"The runs could not be submitted to Slurm: {error}") from error
+    arrays = ",".join(dict.fromkeys(each.job_id.partition("_")[0] for each in submitted))
+    log.warning("Submitted as %s. The jobs go on if this command is stopped.", arrays)
+    waiting, pause, absences = dict(zip(submitted, jobs, strict=True)), FIRST_POLL, 0
+    while waiting:
+        time.sleep(pause)
+        pause = min(LONGEST_POLL, 1.1 * pause)
+        # Twice, since a result may take a moment to show on a shared disk.
+        absences = 0 if _is_queued(arrays) else absences + 1
+        for each in [e for e in waiting if absences > 1 or e.paths.result_pickle.exists()]:
+            yield _outcome(each, waiting.pop(each))
+
+
+def _is_queued(arrays: str) -> bool:
+    """By squeue, since submitit's sacct needs an accounting database that not every cluster has."""
+    asked = subprocess.run(
+        ["squeue", "--noheader", "--jobs", arrays], capture_output=True, text=True
+    )
+    return bool(asked.stdout.strip()) if not asked.returncode else "Invalid job" not in asked.stderr
+
+
+def _outcome(submitted: Any, job: Job) -> Outcome:
+    if submitted.paths.result_pickle.exists():
+        state, outcome = submitit.core.utils.pickle_load(submitted.paths.result_pickle)
+        if state == "success":
+            return outcome
+    cause = f"Slurm's job {submitted.job_id} ended early. See {submitted.paths.stderr}."
+    return Outcome(job.folder, "failed", error=cause)

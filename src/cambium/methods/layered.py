@@ -1,0 +1,54 @@
+"""Our own: the whitened cosine on a ViT's last feature and the mean patch of the blocks before.
+
+The class token is trained to keep what told the pre-training classes apart. The patches of the
+later blocks still hold much that it has dropped, and their mean costs no further pass.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from cambium.engine.core import Engine
+from cambium.engine.encoding import Encoder
+from cambium.engine.optimising import Optimizer
+from cambium.methods.adapted import Adapted
+from cambium.methods.registry import register
+from cambium.methods.whitened_cosine import WhitenedCosine
+from cambium.parts.first_stage import Kind, TuningHead
+from cambium.parts.reading import Reading
+
+
+@register("layered")
+class Layered(WhitenedCosine):
+    """The whitened cosine on a frozen ViT's last feature and its later blocks' patches."""
+
+    class Settings(Reading, WhitenedCosine.Settings):
+        patch_blocks: NonNegativeInt = 5
+
+    preprocess = "uncropped"
+    settings: Settings
+
+    def __init__(self, settings: Any, engine: Engine) -> None:
+        super().__init__(settings, engine, settings.feature_width(engine.backbone))
+
+    def encoders(self) -> Mapping[str, Encoder]:
+        return {"features": self.settings.encoder(self.engine.backbone)}
+
+
+@register("layered-adapted")
+class LayeredAdapted(Adapted):
+    """`layered`, after a brief adaptation in the first stage."""
+
+    class Settings(Adapted.Settings):
+        patch_blocks: NonNegativeInt = 5
+        adaptation: Kind = "ssf"
+        tuning_head: TuningHead = "means"
+        least_crop: float | None = Field(0.7, gt=0, le=1)
+        epochs: NonNegativeInt = 2
+        batch_size: PositiveInt = 16
+        optimizer: Optimizer = "adamw"
+        lr: PositiveFloat = 2e-3
+        weight_decay: NonNegativeFloat = 0.0
+
+    preprocess = "uncropped"

@@ -1,0 +1,129 @@
+"""Writing a report: the page, and each of its tables and figures as files."""
+
+import base64
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import loky
+import matplotlib
+from matplotlib.figure import Figure
+
+import cambium
+from cambium.errors import CambiumError, some, suggestion
+from cambium.report import figures
+from cambium.report.comparison import accuracies, drawing, insides, runs
+from cambium.report.comparison.grouping import Comparison, Row, comparisons
+from cambium.report.comparison.table import Table
+from cambium.store.files import write_atomically
+
+PAGE = "report.html"
+DPI = 250
+PARALLEL_ROWS = 30  # in all figures' tables together; for fewer, starting processes does not pay
+
+Draw = Callable[[list[Row]], Figure | None]
+FIGURES: dict[str, Draw] = {
+    "Accuracy": accuracies.accuracy,
+    "Accuracy matrices": accuracies.matrices,
+    "Forgetting and confusion between stages": accuracies.forgetting,
+    "Most confused classes": insides.confusions,
+    "Loss terms": insides.losses,
+    "Prompt usage": insides.prompts,
+    "Accuracy against cost": accuracies.cost,
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    folder: Path
+    """Has its table and figures."""
+    markdown: str
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    sections: list[Section]
+
+
+def write_report(
+    *folders: str | os.PathLike[str],
+    out: str | os.PathLike[str] = "report",
+    baseline: str | None = None,
+) -> Report:
+    """Compares the runs in and below the folders. `baseline` names a method, or a row in full."""
+    if not (found := comparisons(runs.find(map(Path, folders)))):
+        raise CambiumError("Name at least one folder of runs.")
+    tables = list(map(Table.of, found, _baselines(found, baseline)))
+    sections = []
+    for number, table in enumerate(tables, 1):
+        name = re.sub(r"[^a-z0-9]+", "-", table.title.lower())[:60].strip("-")
+        sections.append(Section(table.title, Path(out) / f"{number}-{name}", table.markdown()))
+        for suffix, text in (
+            ("md", table.markdown()),
+            ("tex", table.latex()),
+            ("csv", table.csv()),
+        ):
+            write_atomically(sections[-1].folder / f"table.{suffix}", text.encode())
+    work = [
+        (draw, each.rows[: drawing.MOST_ROWS], section.folder)
+        for each, section in zip(found, sections, strict=True)
+        for draw in FIGURES.values()
+    ]
+    many = sum(len(each.rows[: drawing.MOST_ROWS]) + 5 for each in found) > PARALLEL_ROWS
+    mapping = loky.get_reusable_executor(min(loky.cpu_count(), 8)).map if many else map
+    drawn = iter(list(mapping(_draw, *zip(*work, strict=True))))
+    shown = [
+        [
+            (title, inspect.getdoc(draw), svg)
+            for title, draw in FIGURES.items()
+            if (svg := next(drawn))
+        ]
+        for _ in sections
+    ]
+    source = (files(__package__) / "page.html.jinja").read_text("utf-8")
+    page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+        sections=list(zip(found, tables, sections, shown, strict=True)),
+        most_rows=drawing.MOST_ROWS,
+        version=cambium.__version__,
+    )
+    write_atomically(Path(out) / PAGE, page.encode(errors="backslashreplace"))
+    return Report(Path(out) / PAGE, sections)
+
+
+def _baselines(found: list[Comparison], wanted: str | None) -> list[Row | None]:
+    """A table without that method gets no differences."""
+    chosen: list[Row | None] = []
+    for each in found:
+        rows = [row for row in each.rows if row.label == wanted]
+        rows = rows or [row for row in each.rows if wanted in (row.name, row.runs[0].method)]
+        if len(rows) > 1:
+            raise CambiumError(
+                f"{wanted} has several rows. Name one: {some([repr(r.label) for r in rows])}."
+            )
+        chosen.append(rows[0] if rows else None)
+    if wanted is not None and not any(chosen):
+        labels = [row.label for each in found for row in each.rows]
+        raise CambiumError(f"No row is called {wanted!r}.{suggestion(wanted, labels)}")
+    return chosen
+
+
+def _draw(draw: Draw, rows: list[Row], folder: Path) -> str | None:
+    """The SVG in base 64: as an image, nothing in it can act on the page."""
+    paths = [folder / f"{draw.__name__}{suffix}" for suffix in figures.FORMATS]
+    with matplotlib.rc_context(drawing.STYLE):
+        figure = draw(rows)
+        for path in paths:
+            if figure is None:
+                path.unlink(missing_ok=True)  # an earlier report's
+            else:
+                figures.save(figure, path, DPI)
+                figure.set_layout_engine(None)  # the first layout serves all formats
+    svg = paths[0].with_suffix(".svg")
+    return base64.b64encode(svg.read_bytes()).decode() if figure else None

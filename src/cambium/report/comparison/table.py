@@ -1,0 +1,157 @@
+"""The results table: its cells, and the same cells as Markdown, LaTeX and CSV."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from cambium.report.comparison.grouping import Comparison, Row
+from cambium.report.comparison.published import published
+from cambium.store.spreadsheets import as_csv
+
+LOWER_IS_BETTER = ("Forgetting",)
+NONE = "–"
+LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line's end it would begin an argument
+    "*": "{*}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "–": "--",
+    "²": r"$^2$",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    values: tuple[str | float | None, ...]
+    """For the CSV, one for each of its column's `fields`."""
+    place: int = 0
+    """1 for the best of its column, 2 for the second."""
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    fields: tuple[str, ...]
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[Column]
+    notes: list[str]
+
+    @classmethod
+    def of(cls, comparison: Comparison, baseline: Row | None) -> "Table":
+        rows, notes = comparison.rows, comparison.footnotes
+        names = list(dict.fromkeys(name for row in rows for name in row.runs[0].scores))
+        marked = {mark: note for note, mark in comparison.marks.items()}
+        labels = [Cell(r.label, (r.name, " ".join(marked[m] for m in r.marks))) for r in rows]
+        columns = [
+            Column("Method", ("method", "differences"), labels),
+            Column("Runs", ("runs",), [Cell(str(len(r.runs)), (len(r.runs),)) for r in rows]),
+        ]
+        if rows[0].runs[0].result:
+            columns.append(Column("Exemplars", ("exemplars",), list(map(_exemplars, rows))))
+        columns += [_ranked(name, rows) for name in names]
+        if baseline:
+            columns += [_paired(name, rows, baseline) for name in names[:2]]
+            notes.append(f"Δ: the difference from {baseline.label}, seed by seed on shared seeds.")
+        if any(found := [published(row.runs[0]) for row in rows]):
+            fields = ("published_average", "published_final", "published_source")
+            cells = [
+                Cell(f"{p[0]:.2f} / {p[1]:.2f}", p) if p else Cell(NONE, (None,) * 3) for p in found
+            ]
+            columns.append(Column("Published", fields, cells))
+            sources = "; ".join(dict.fromkeys(each.source for each in found if each))
+            notes.append(f"Published: average / final with the authors' settings, from {sources}.")
+        return cls(comparison.title, columns, notes)
+
+    @property
+    def rows(self) -> list[tuple[Cell, ...]]:
+        return list(zip(*(column.cells for column in self.columns), strict=True))
+
+    def markdown(self) -> str:
+        styles = ("{}", "**{}**", "<u>{}</u>")
+        lines = [[_markdown(column.heading) for column in self.columns]]
+        lines += [["---", *["---:"] * (len(self.columns) - 1)]]
+        lines += [[styles[c.place].format(_markdown(c.text)) for c in row] for row in self.rows]
+        table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        return table + "\n" + "".join(f"- {_markdown(note)}\n" for note in self.notes)
+
+    def latex(self) -> str:
+        """Needs the package booktabs."""
+        styles = ("%s", r"\textbf{%s}", r"\underline{%s}")
+        heading = " & ".join(_latex(column.heading) for column in self.columns)
+        body = [" & ".join(styles[c.place] % _latex(c.text) for c in row) for row in self.rows]
+        return "\n".join([
+            r"\begin{table}", r"\centering\small",
+            rf"\caption{{{_latex(' '.join([self.title + '.', *self.notes]))}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}",
+            r"\toprule", heading + r" \\", r"\midrule", *(line + r" \\" for line in body),
+            r"\bottomrule", r"\end{tabular}", r"\end{table}", "",
+        ])  # fmt: skip
+
+    def csv(self) -> str:
+        heading = [field for column in self.columns for field in column.fields]
+        return as_csv([heading, *([v for cell in row for v in cell.values] for row in self.rows)])
+
+
+def _exemplars(row: Row) -> Cell:
+    counts = row.values(lambda run: run.result and run.result.exemplars)
+    most = None if np.isnan(counts).any() else int(counts.max())
+    return Cell(NONE if most is None else f"{most:,}", (most,))
+
+
+def _ranked(name: str, rows: list[Row]) -> Column:
+    """Rows that are equal as printed share a place."""
+    values = [row.score(name) for row in rows]
+    means = [round(float(each.mean()), 2) for each in values]
+    best = sorted({m for m in means if not np.isnan(m)}, reverse=name not in LOWER_IS_BETTER)
+    places = dict(zip(best, (1, 2), strict=False)) if len(rows) > 1 else {}
+    cells = [
+        _spread(each, "", places.get(mean, 0)) for each, mean in zip(values, means, strict=True)
+    ]
+    return Column(name, (name.lower(), f"{name.lower()}_deviation"), cells)
+
+
+def _paired(name: str, rows: list[Row], baseline: Row) -> Column:
+    theirs = dict(zip((run.order for run in baseline.runs), baseline.score(name), strict=True))
+    cells = []
+    for row in rows:
+        pairs = zip(row.runs, row.score(name), strict=True)
+        differences = [own - theirs[run.order] for run, own in pairs if run.order in theirs]
+        cells.append(_spread(np.array([] if row is baseline else differences), "+"))
+    field = f"{name.lower()}_difference"
+    return Column(f"Δ {name}", (field, f"{field}_deviation"), cells)
+
+
+def _spread(values: np.ndarray, sign: str, place: int = 0) -> Cell:
+    if not len(values) or np.isnan(values).any():
+        return Cell(NONE, (None, None))
+    mean, deviation = float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else None
+    text = f"{mean:{sign}.2f}".replace("-", "−") + (
+        "" if deviation is None else f" ± {deviation:.2f}"
+    )
+    return Cell(text, (round(mean, 4), deviation and round(deviation, 4)), place)
+
+
+def _markdown(text: str) -> str:
+    """Brackets alone are no link, and an underscore within a word no emphasis."""
+    return re.sub(
+        r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
+    )
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(LATEX))
