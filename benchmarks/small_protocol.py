@@ -18,7 +18,7 @@ BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 EXEMPLARS_PER_CLASS = 20
 
 
-def run(method, data, out, threads, most_epochs, more):
+def run(method, data, out, threads, most_epochs, more, given):
     recipe = [*CAMBIUM, "run", "--config", RECIPES / f"{method}.toml"]
     published = json.loads(measure(*recipe, "--dry-run").output)["settings"]
     changes = {
@@ -31,8 +31,15 @@ def run(method, data, out, threads, most_epochs, more):
     assignments = [f"{key}={value}" for key, value in changes.items()] + more
     flags = [flag for assignment in assignments for flag in ("--set", assignment)]
     protocol = ["--init-cls", 5, "--increment", 5, "--seed", 1993, "--shuffle", "--no-cache"]
-    places = ["--data", data, "--backbone", BACKBONE, "--out", out]
+    places = ["--data", data, "--backbone", BACKBONE, "--out", out, *given]
     measure(*recipe, *places, *protocol, *flags, OMP_NUM_THREADS=str(threads))
+
+
+def seconds(result):
+    """On two cores: a run on one thread, beside others, counts half its CPU time."""
+    if result["settings"]["machine"]["threads"] > 1:
+        return result["seconds"]
+    return sum(stage["cpu_seconds"] for stage in result["stages"]) / 2
 
 
 def row(method, result):
@@ -40,7 +47,7 @@ def row(method, result):
         return f"{summary['average_accuracy']:.1f} / {summary['final_accuracy']:.1f}"
 
     others = "; ".join(f"{head} {pair(found)}" for head, found in result["other_heads"].items())
-    cost = f"{result['seconds']:.0f} | {result['peak_memory_mb'] / 1000:.1f}"
+    cost = f"{seconds(result):.0f} | {result['peak_memory_mb'] / 1000:.1f}"
     return f"| `{method}` | {pair(result)} | {others} | {result['forgetting']:.1f} | {cost} |"
 
 
@@ -52,16 +59,18 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, sharing the cores")
     parser.add_argument("--epochs", type=int, default=5, help="at most, in a phase")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--preprocess", help="in place of each recipe's")
     arguments = parser.parse_args()
+    given = ["--preprocess", arguments.preprocess] if arguments.preprocess else []
     data = link_subset(arguments.data, arguments.out / "data", classes=20, train=100, test=50)
     print("| Method | Average / final | Other scores | Forgetting | Seconds | GB |")
     print("|---|---|---|---|---|---|")
 
     def finished(method):
-        results = arguments.out / " ".join([method, *arguments.set]) / "results.json"
+        results = arguments.out / " ".join([method, *arguments.set, *given[1:]]) / "results.json"
         if not results.exists():
             threads = max(1, os.cpu_count() // arguments.jobs)
-            run(method, data, results.parent, threads, arguments.epochs, arguments.set)
+            run(method, data, results.parent, threads, arguments.epochs, arguments.set, given)
         return row(method, json.loads(results.read_text()))
 
     with ThreadPoolExecutor(arguments.jobs) as pool:

@@ -22,10 +22,10 @@ SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp3
 
 RECENT = {
     **{name: {"epochs": 1} for name in ("ranpac", "fecam", "anacp", "adapted", "layered-adapted")},
-    "slca": {"net_lr_scale": 0.005, "align_epochs": 10, "align_lr": 0.05},
-    "slca-pp": {"net_lr_scale": 0.02, "first_lora_lr_scale": 0.05, "align_lr": 0.05},
+    "slca": {"net_lr_scale": 0.001, "lr": 0.01, "align_epochs": 8},
+    "slca-pp": {"net_lr_scale": 0.003, "first_lora_lr_scale": 0.01, "lr": 0.01, "align_epochs": 8},
     "cofima": {"net_lr_scale": 0.01},
-    "sd-lora": {"net_lr_scale": 0.05, "epochs": 8},
+    "sd-lora": {"net_lr_scale": 0.005, "lr": 0.01, "epochs": 8},
     "e2-lora": {"optimizer": "sgd", "lr": 0.01, "net_lr_scale": 0.01},
     "duct": {"lr": 0.03, "first_lr": None, "net_lr_scale": 0.002, "transport": 0.05},
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain
 
@@ -56,19 +56,22 @@ class Accumulator:
         parts, group = Parts(self.module), distributed.group
         self.trained = parts.trained
         if group.size == 1:
-            return self._alone(loss, batch, parts, step, phase)
+            return self._alone(loss, batch, len(batch), parts, step, phase)
         # A batch that cannot be shared out is computed by all, which keeps them equal.
-        whole = self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._piece)
-        if whole:
-            return _joined(self._alone(loss, batch, parts, step, phase), parts, None)
+        if self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._piece):
+            found = self._alone(loss, batch, group.size * len(batch), parts, step, phase)
+            return replace(
+                _joined(replace(found, outputs={}), parts, len(batch)), outputs=found.outputs
+            )
         own = batch[distributed.share_of(len(batch))]
         with SharedBatchNorm() if parts.batch_norms else nullcontext():
-            found = self._alone(loss, own, parts, step, phase, group.rank)
+            found = self._alone(loss, own, len(batch), parts, step, phase, group.rank)
         return _joined(found, parts, len(batch))
 
     def _alone(
-        self, loss: Loss, batch: Batch, parts: Parts, step: int, *keys: int | str
+        self, loss: Loss, batch: Batch, images: int, parts: Parts, step: int, *keys: int | str
     ) -> Gradients:
+        """The batch's part of a mean over `images`."""
         engine = self.engine
         splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
@@ -79,7 +82,7 @@ class Accumulator:
             try:
                 with parts.training(), torch_seeded(engine.rng_at(step, *keys), engine.device):
                     unused = torch.get_rng_state() if racing else None
-                    gradients = self._sum(loss, pieces, parts, racing)
+                    gradients = self._sum(loss, pieces, images, parts, racing)
                     if unused is None or torch.equal(unused, torch.get_rng_state()):
                         return gradients
                 self._draws = True  # the streams raced for random numbers: again, one by one
@@ -91,8 +94,10 @@ class Accumulator:
                     raise CambiumError(message) from None
                 self._piece = math.ceil(largest / 2)
 
-    def _sum(self, loss: Loss, pieces: list[Batch], parts: Parts, concurrent: bool) -> Gradients:
-        trained, images = parts.trained, sum(map(len, pieces))
+    def _sum(
+        self, loss: Loss, pieces: list[Batch], images: int, parts: Parts, concurrent: bool
+    ) -> Gradients:
+        trained = parts.trained
 
         def of_piece(piece: Batch) -> Gradients:
             for norm in parts.batch_norms:  # one image may give BatchNorm a single value a channel
@@ -133,11 +138,10 @@ class Accumulator:
         return Gradients({n: tensors[n] for n in trained if n in tensors}, terms, images, joined)
 
 
-def _joined(own: Gradients, parts: Parts, images: int | None) -> Gradients:
-    """The mean over all processes, which have shares of `images`, or else each the whole batch."""
-    weight = own.images / images if images else 1 / distributed.group.size
+def _joined(own: Gradients, parts: Parts, images: int) -> Gradients:
+    """The sum over all processes, and their outputs one after the other."""
     like = next(iter(own.terms.values()))
-    outputs = {name: values.cpu() for name, values in own.outputs.items()} if images else {}
+    outputs = {name: values.cpu() for name, values in own.outputs.items()}
     # A parameter or a term may concern only some of the images.
     reached, named, rows = zip(
         *distributed.gathered(([*own.tensors], [*own.terms], outputs)), strict=True
@@ -148,11 +152,11 @@ def _joined(own: Gradients, parts: Parts, images: int | None) -> Gradients:
         own.tensors[n] if n in own.tensors else torch.zeros_like(p) for n, p in shapes.items()
     ]
     values += [own.terms[name] if name in own.terms else like.new_zeros(()) for name in terms]
-    flat = distributed.summed(torch.cat([value.float().flatten() for value in values]).mul_(weight))
+    flat = distributed.summed(torch.cat([value.float().flatten() for value in values]))
     means = map(Tensor.view_as, flat.split([value.numel() for value in values]), values)
     return Gradients(
         {name: next(means) for name in shapes},
         {name: next(means).clone() for name in terms},
-        images or own.images,
-        own.outputs | {n: torch.cat([part[n] for part in rows]).to(like.device) for n in outputs},
+        images,
+        {n: torch.cat([part[n] for part in rows]).to(like.device) for n in outputs},
     )
