@@ -5,6 +5,7 @@ Learning with Pre-training", arXiv 2408.08295.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from cambium.methods.aligning import AlignedMethod
 from cambium.methods.registry import register
 from cambium.methods.slca import SLCA
 from cambium.nets.backbone import Backbone
+from cambium.nets.insertions import Projection
 from cambium.parts.adaptations import projections
 from cambium.parts.losses import among
 from cambium.parts.low_rank import LowRankUpdates
@@ -31,9 +33,11 @@ LOG_ZERO = math.log(1e-4)  # stands for the logarithm of a wrong class's target
 class Hybrid(nn.Module):
     """The backbone with norms, biases and a class token of its own, under low-rank updates."""
 
-    def __init__(self, backbone: Backbone, rank: int, scale: float) -> None:
+    def __init__(
+        self, backbone: Backbone, sites: Sequence[Projection], rank: int, scale: float
+    ) -> None:
         super().__init__()
-        self.updates = LowRankUpdates(backbone, ["qkv", "fc1", "fc2"], rank, scale)
+        self.updates = LowRankUpdates(backbone, sites, rank, scale)
         self.vit = backbone.trainable_copy(
             only=lambda name: any(word in name for word in ("norm", "bias", "cls_token"))
         )
@@ -54,6 +58,8 @@ class SLCAPlusPlus(AlignedMethod):
         align_epochs: NonNegativeInt = 5
         age_shrink: float = Field(0.0, ge=0, lt=1)
         age_scale: NonNegativeFloat = 0.02
+        lora_sites: tuple[Projection, ...] = Field(("qkv", "fc1", "fc2"), min_length=1)
+        """The layers with an update. The authors' optimiser is given only those of `qkv`."""
         lora_rank: PositiveInt = 4
         """Of the updates."""
         lora_scale: PositiveFloat = 0.8
@@ -67,7 +73,9 @@ class SLCAPlusPlus(AlignedMethod):
 
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.net = Hybrid(engine.backbone, settings.lora_rank, settings.lora_scale)
+        self.net = Hybrid(
+            engine.backbone, settings.lora_sites, settings.lora_rank, settings.lora_scale
+        )
 
     def tune(self, stage: Stage) -> None:
         scales = {}
