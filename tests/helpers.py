@@ -25,13 +25,7 @@ RECENT = {
     "slca": {"net_lr_scale": 0.001, "lr": 0.01, "align_epochs": 8},
     "slca-pp": {"net_lr_scale": 0.003, "first_lora_lr_scale": 0.01, "lr": 0.01, "align_epochs": 8},
     "cofima": {"net_lr_scale": 0.01},
-    "sd-lora": {
-        "net_lr_scale": 0.005,
-        "lr": 0.01,
-        "epochs": 8,
-        "align_epochs": 8,
-        "logit_norm": 0.1,
-    },
+    "sd-lora": {"lora_scale": 0.05, "lr": 0.01, "epochs": 8, "align_epochs": 8},
     "e2-lora": {"optimizer": "sgd", "lr": 0.01, "net_lr_scale": 0.01},
     "duct": {"lr": 0.03, "first_lr": None, "net_lr_scale": 0.002, "transport": 0.05},
 }

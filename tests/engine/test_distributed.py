@@ -30,10 +30,14 @@ def assert_same_run(one, two):
     assert losses[1] == [pytest.approx(row, rel=2e-3, abs=1e-4) for row in losses[0]]
 
 
-def test_listed_devices_match_one_in_batch_norm_exemplars_and_gathered_outputs(tmp_path):
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+
+
+@pytest.mark.parametrize("pair", ["cpu,cpu", pytest.param("cuda:0,cuda:1", marks=TWO_GPUS)])
+def test_listed_devices_match_one_in_batch_norm_exemplars_and_gathered_outputs(tmp_path, pair):
     options = {"method": "dgr", "settings": TRAINING | {"memory_per_class": 3}, **DATA, **RESNET}
     threads = torch.get_num_threads()
-    for name, device in (("one", "cpu"), ("two", "cpu,cpu")):
+    for name, device in (("one", pair.partition(",")[0]), ("two", pair)):
         cambium.run(**options | {"device": device}, out=tmp_path / name)
     assert_same_run(tmp_path / "one", tmp_path / "two")
     assert torch.get_num_threads() == threads

@@ -80,6 +80,14 @@ def test_cases_cross_the_grid_and_replace_what_they_name(file):
     assert jobs[-1].name.startswith("er_digits_seed=2_lr=0.2_memory_size=5-")
 
 
+def test_the_example_in_the_docs_is_a_valid_sweep(file, cli):
+    page = (Path(__file__).parents[2] / "docs/sweeps.md").read_text()
+    file(page.partition("```toml")[2].partition("```")[0])
+    assert cli("sweep", "grid.toml", "--dry-run")[1].endswith(
+        "12 runs, after 3 trials to choose from\n"
+    )
+
+
 def test_a_dry_run_lists_the_runs_and_writes_nothing(file, cli):
     file(BASE + 'method = "lda"\nseed = [1, 2]\n[choose]\nsettings.shrinkage = [0.1, 0.5, 1]')
     code, printed = cli("sweep", "grid.toml", "--dry-run")
@@ -182,7 +190,7 @@ def test_workers_encode_once_survive_a_death_and_the_dead_run_resumes(file, empt
     assert Path("stages").read_text() == "01" + "1234"
 
 
-@pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="needs Slurm: see .ci/slurm")
+@pytest.mark.skipif("CAMBIUM_TEST_SLURM" not in os.environ, reason="needs Slurm: see .ci/slurm")
 def test_slurm_runs_an_array_and_a_preempted_run_resumes(file):
     resources = '[slurm]\ncpus_per_task = 1\ntime = 30\nmem = "1G"\njob_name = "cambium-test"\n'
     file(BASE + '[grid]\nmethod = ["moody.py:Moody", "lda"]\n' + resources)

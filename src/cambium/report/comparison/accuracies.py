@@ -47,7 +47,7 @@ def matrices(rows: list[Row]) -> Figure:
     """On each stage's test data (across) after each stage (down), as a mean over the seeds."""
     first, means = rows[0].runs[0], [row.values(lambda run: run.matrix).mean(0) for row in rows]
     figure, panels = drawing.panels(rows, ("Stage tested", "After stage"), 6, 1, gap=0.22)
-    low, high = (0, 100) if first.result else (min(0, np.nanmin(means)), np.nanmax(means))
+    low, high = 10 * np.floor(np.nanmin(means) / 10.01), 10 * np.ceil(np.nanmax(means) / 10)
     for axes, mean in zip(panels, means, strict=True):
         image = axes.imshow(mean, cmap="viridis", vmin=low, vmax=high, interpolation="none")
         axes.set_xticks(*drawing.ends(len(mean)))

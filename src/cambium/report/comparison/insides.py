@@ -86,7 +86,7 @@ def losses(rows: list[Row]) -> Figure | None:
             labelspacing=0.15,
         )
         low, high = axes.get_ylim()
-        axes.set_ylim(low, high + 0.16 * len(names) * (high - low))  # room for the legend
+        axes.set_ylim(low, low + (high - low) / max(0.3, 1 - 0.115 * len(names)))  # for the legend
         axes.xaxis.set_major_locator(MaxNLocator(3, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(3))
     return figure
