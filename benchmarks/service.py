@@ -82,14 +82,15 @@ def synthetic(classes):
 def synthetic_features():
     import torch
 
-    from cambium.engine.encoding import Features
+    from cambium.engine.encoding import Features, WithPatches
 
-    def features(self, images, *_, **__):
+    def features(self, images, encoder=None, *_, **__):
+        width = WIDTH * (2 if isinstance(encoder, WithPatches) else 1)
         labels = torch.tensor([int(images.classes[label][1:]) for label in images.labels])
         generator = torch.Generator().manual_seed(int(labels[0]))
         present, rows = labels.unique(return_inverse=True)
-        means = torch.randn(len(present), WIDTH, generator=generator) / 3
-        return torch.randn(len(labels), WIDTH, generator=generator).add_(means[rows])
+        means = torch.randn(len(present), width, generator=generator) / 3
+        return torch.randn(len(labels), width, generator=generator).add_(means[rows])
 
     return mock.patch.object(Features, "__call__", features)
 
@@ -98,11 +99,11 @@ def megabytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
 
 
-def large(data, scratch, classes=10_000):
+def large(data, scratch, classes=10_000, **options):
     import cambium
 
     with synthetic_features():
-        model = cambium.Model(progress=False, cache=False)
+        model = cambium.Model(progress=False, cache=False, **options)
         model.learn(*synthetic(range(classes)))
         model.save(scratch / "large")
         del model
@@ -139,6 +140,7 @@ def many(data, scratch, updates=1000, classes=50):
 
 
 PARTS = {"add": add, "predict": predict, "large": large, "many": many}
+PARTS["large-layered"] = lambda data, scratch: large(data, scratch / "layered", method="layered")
 
 if __name__ == "__main__":
     run_parts(__doc__, PARTS)

@@ -4,6 +4,7 @@ Every process holds the whole model and takes the same steps. Outside `joined` t
 all of this does nothing.
 """
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,8 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if nccl else "gloo", address, PATIENCE, size, rank
         )
+    if own and rank < 0:  # torchrun's group can be made only once, so it stays
+        atexit.register(dist.destroy_process_group)
     group.rank, group.size = dist.get_rank(), dist.get_world_size()
     group.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if rank < 0 else rank
     progress.console.quiet = quiet or not leads()
@@ -59,7 +62,7 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
     finally:
         vars(group).update(vars(_Group()))
         progress.console.quiet = quiet
-        if own and rank >= 0:  # torchrun's group can be made only once, so it stays
+        if own and rank >= 0:
             dist.destroy_process_group()
 
 

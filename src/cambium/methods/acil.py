@@ -7,7 +7,7 @@ summing, and solving once a stage, gives the same weights.
 
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 from torch import Tensor
 
 from cambium.data.stage import Stage
@@ -15,7 +15,7 @@ from cambium.engine.core import Engine
 from cambium.methods.analytic import RidgeMethod
 from cambium.methods.registry import register
 from cambium.parts.first_stage import Kind
-from cambium.parts.ridge import RidgeSums
+from cambium.parts.ridge import RidgeSums, Width
 
 
 @register("acil")
@@ -24,7 +24,7 @@ class ACIL(RidgeMethod):
 
     class Settings(RidgeMethod.Settings):
         adaptation: Kind = "none"
-        width: PositiveInt | None = 8192
+        width: Width | None = 8192
         ridge: PositiveFloat = 0.1
         """λ, the penalty on the weights."""
 

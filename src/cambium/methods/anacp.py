@@ -17,7 +17,7 @@ from cambium.engine.optimising import Optimizer
 from cambium.methods.analytic import AnalyticMethod
 from cambium.methods.registry import register
 from cambium.parts.first_stage import Kind, TuningHead
-from cambium.parts.ridge import RandomFeatures, RidgeSums
+from cambium.parts.ridge import RandomFeatures, RidgeSums, Width
 from cambium.parts.statistics import ClassStatistics
 
 JITTER = 1e-4  # on the diagonal of the covariance
@@ -37,7 +37,7 @@ class AnaCP(AnalyticMethod):
         schedule: Literal["constant", "step", "cosine"] = "constant"
         epochs: NonNegativeInt = 10
         batch_size: PositiveInt = 128
-        width: PositiveInt = 5000
+        width: Width = 5000
         """The number of random features in each regression."""
         heads: PositiveInt = 3
         """Projections, whose unit outputs are averaged."""

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,7 +14,7 @@ from cambium.engine.encoding import Encoder
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.parts.first_stage import FirstStage, adapt, adaptation
 from cambium.parts.reading import Reading, Tapped
-from cambium.parts.ridge import RandomFeatures
+from cambium.parts.ridge import RandomFeatures, Width
 
 
 class AnalyticMethod(Method):
@@ -62,7 +61,7 @@ class RidgeMethod(AnalyticMethod):
     """A linear head on random features."""
 
     class Settings(AnalyticMethod.Settings):
-        width: PositiveInt | None = 10_000
+        width: Width | None = 10_000
         """The number of random features; null for the features as they are."""
         unit_rows: bool = False
         """Score by the cosine to each class's weights, as PILOT does."""

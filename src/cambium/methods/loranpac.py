@@ -29,7 +29,7 @@ class LoRanPAC(RidgeMethod):
 
     class Settings(RidgeMethod.Settings):
         adaptation: Kind = "none"
-        width: PositiveInt | None = 100_000
+        width: int | None = Field(100_000, ge=1, le=10**6)
         rank: PositiveInt = 10_000
         """The most singular vectors that are kept."""
         kept_share: float = Field(0.75, gt=0, le=1)

@@ -5,15 +5,20 @@ on AMD processors it factorises twice as fast as torch's.
 """
 
 from collections.abc import Callable, Iterator
+from typing import Annotated
 
 import numpy as np
 import torch
+from pydantic import Field
 from scipy import linalg
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
 from cambium.nets import kernels
+
+Width = Annotated[int, Field(ge=1, le=50_000)]
+"""Of features whose Gram matrix is kept: it takes 20 GB at the limit."""
 
 BLOCK_VALUES = 2**25  # of wide features at a time
 LEAST_RIDGE = 1e-13  # of the trace: a smaller one is lost in the rounding of the sums
