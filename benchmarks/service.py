@@ -82,10 +82,10 @@ def synthetic(classes):
 def synthetic_features():
     import torch
 
-    from cambium.engine.encoding import Features, WithPatches
+    from cambium.engine.encoding import Features
 
     def features(self, images, encoder=None, *_, **__):
-        width = WIDTH * (2 if isinstance(encoder, WithPatches) else 1)
+        width = WIDTH * (1 + len(getattr(encoder, "patch_taps", ())))
         labels = torch.tensor([int(images.classes[label][1:]) for label in images.labels])
         generator = torch.Generator().manual_seed(int(labels[0]))
         present, rows = labels.unique(return_inverse=True)

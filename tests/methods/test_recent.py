@@ -59,7 +59,7 @@ def test_parts_combine_through_settings(method, settings, tmp_path):
     assert (scores.argmax(1).numpy() == LABELS[:25]).mean() > 0.3
 
 
-def test_layered_reads_the_mean_patch_of_five_blocks_and_the_class_token():
+def test_layered_reads_the_mean_patches_of_five_blocks_and_the_class_token():
     model, net = (
         small_model("layered", image_size=None),
         timm.create_model(TINY_VIT, pretrained=True),
@@ -69,7 +69,8 @@ def test_layered_reads_the_mean_patch_of_five_blocks_and_the_class_token():
         last, patches = net.eval().forward_intermediates(
             model.engine.batch(images).pixels, range(6, 11), norm=True, output_fmt="NLC"
         )
-    expected = torch.cat([torch.stack(patches).mean((0, 2)), last[:, 0]], 1)
+    means = [torch.stack(group).mean((0, 2)) for group in (patches[:3], patches[3:])]
+    expected = torch.cat([*means, last[:, 0]], 1)
     assert_close(model.method.encode(images).float(), expected, atol=0.01, rtol=0.002)
     assert model.engine.view.resize == model.engine.view.size
 

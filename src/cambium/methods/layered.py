@@ -1,7 +1,7 @@
-"""Our own: the whitened cosine on a ViT's last feature and the mean patch of the blocks before.
+"""Our own: the whitened cosine on a ViT's last feature and the mean patches of earlier blocks.
 
 The class token is trained to keep what told the pre-training classes apart. The patches of the
-later blocks still hold much that it has dropped, and their mean costs no further pass.
+later blocks still hold much that it has dropped, and their means cost no further pass.
 """
 
 from collections.abc import Mapping

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
@@ -16,17 +17,23 @@ class Reading(Settings):
     blocks: PositiveInt = 1
     """The features of so many of a ViT's last blocks, side by side."""
     patch_blocks: NonNegativeInt = 0
-    """And the mean patch token of so many blocks before the last, as one more feature."""
+    """And the mean patch token of so many blocks before the last."""
+    patch_groups: PositiveInt = 2
+    """Those blocks are averaged in so many runs of neighbours, each of which gives a feature."""
 
     def encoder(self, backbone: Backbone) -> Pretrained:
-        depth = backbone.description.depth or 1
-        taps = tuple(range(-min(self.blocks, depth), -1))
-        patch_taps = tuple(range(-min(self.patch_blocks + 1, depth), -1))
-        return WithPatches(taps, patch_taps=patch_taps) if patch_taps else Pretrained(taps)
+        taps, groups = self._taps(backbone)
+        return WithPatches(taps, patch_taps=groups) if groups else Pretrained(taps)
 
     def feature_width(self, backbone: Backbone) -> int:
-        encoder = self.encoder(backbone)
-        return backbone.width * (1 + len(encoder.taps) + isinstance(encoder, WithPatches))
+        return backbone.width * (1 + sum(map(len, self._taps(backbone))))
+
+    def _taps(self, backbone: Backbone) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+        depth = backbone.description.depth or 1
+        blocks = range(-min(self.patch_blocks + 1, depth), -1)
+        groups = np.array_split(blocks, min(depth, self.patch_groups))
+        taps = tuple(range(-min(self.blocks, depth), -1))
+        return taps, tuple(tuple(group.tolist()) for group in groups if len(group))
 
 
 class Tapped(nn.Module):
