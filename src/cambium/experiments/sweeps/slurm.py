@@ -34,8 +34,9 @@ def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterat
     try:
         executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_TIMEOUTS)
         executor.update_parameters(**USUAL | dict(resources))
+        task = Task()  # type: ignore[no-untyped-call]
         for start in range(0, len(jobs), ARRAY_SIZE):
-            submitted += executor.map_array(Task(), jobs[start : start + ARRAY_SIZE])
+            submitted += executor.map_array(task, jobs[start : start + ARRAY_SIZE])
     except (RuntimeError, ValueError, TypeError) as error:
         raise CambiumError(f"The runs could not be submitted to Slurm: {error}") from error
     arrays = ",".join(dict.fromkeys(each.job_id.partition("_")[0] for each in submitted))
