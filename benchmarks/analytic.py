@@ -8,7 +8,7 @@ The first run encodes the images, which takes an hour on two cores, and is not t
 import json
 import time
 
-from common import CAMBIUM, measure, run_parts
+from common import CAMBIUM, encode, measure, run_parts
 
 FROZEN = ["--set", "adaptation=none"]
 HEADS = {
@@ -28,7 +28,7 @@ def heads(data, scratch):
     """Whole processes, with saving the model."""
     run = [*CAMBIUM, "run", "--data", data, "--increment", 10, "--preprocess", "uncropped"]
     run += ["--format", "json", "--no-progress"]
-    measure(*run, "--method", "layered", "--out", scratch / "encoding")
+    encode(data)
     for method, flags in HEADS.items():
         found = measure(*run, "--method", method, *flags, "--out", scratch / method)
         result = json.loads(found.output)

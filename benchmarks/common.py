@@ -37,6 +37,19 @@ def measure(*command, **environment):
     return Measured(time.perf_counter() - start, usage.ru_maxrss * unit / 1e9, output)
 
 
+ENCODE = """
+import sys, cambium.data.reading
+model = cambium.Model("layered")
+for images in model.engine.screen(*cambium.data.reading.read(sys.argv[1]))[0]:
+    model.method.encode(images.with_view(model.engine.view))
+"""
+
+
+def encode(data: Path):
+    """Fills the cache for the default backbone under the uncropped view, with and without taps."""
+    measure(sys.executable, "-c", ENCODE, data)
+
+
 def link_subset(source: Path, target: Path, classes: int, train: int, test: int) -> Path:
     """The first classes and the first images of each, by name, as links."""
     for split, count in (("train", train), ("test", test)):

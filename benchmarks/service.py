@@ -84,13 +84,12 @@ def synthetic_features():
 
     from cambium.engine.encoding import Features
 
-    def features(self, images, encoder=None, *_, **__):
-        width = WIDTH * (1 + len(getattr(encoder, "patch_taps", ())))
+    def features(self, images, *_, **__):
         labels = torch.tensor([int(images.classes[label][1:]) for label in images.labels])
         generator = torch.Generator().manual_seed(int(labels[0]))
         present, rows = labels.unique(return_inverse=True)
-        means = torch.randn(len(present), width, generator=generator) / 3
-        return torch.randn(len(labels), width, generator=generator).add_(means[rows])
+        means = torch.randn(len(present), WIDTH, generator=generator) / 3
+        return torch.randn(len(labels), WIDTH, generator=generator).add_(means[rows])
 
     return mock.patch.object(Features, "__call__", features)
 
@@ -99,11 +98,11 @@ def megabytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*")) / 1e6
 
 
-def large(data, scratch, classes=10_000, **options):
+def large(data, scratch, classes=10_000):
     import cambium
 
     with synthetic_features():
-        model = cambium.Model(progress=False, cache=False, **options)
+        model = cambium.Model(progress=False, cache=False)
         model.learn(*synthetic(range(classes)))
         model.save(scratch / "large")
         del model
@@ -140,7 +139,6 @@ def many(data, scratch, updates=1000, classes=50):
 
 
 PARTS = {"add": add, "predict": predict, "large": large, "many": many}
-PARTS["large-layered"] = lambda data, scratch: large(data, scratch / "layered", method="layered")
 
 if __name__ == "__main__":
     run_parts(__doc__, PARTS)

@@ -6,7 +6,7 @@ python benchmarks/studies.py CIFAR_100_FOLDER [--only sweep report]
 import json
 import random
 
-from common import CAMBIUM, measure, run_parts
+from common import CAMBIUM, encode, measure, run_parts
 
 SWEEP = """
 data = {data}
@@ -14,19 +14,12 @@ preprocess = "uncropped"
 increment = 10
 jobs = 2
 grid.seed = [1, 2, 3, 4, 5]
-case = [
-    {{ method = "layered" }},
-    {{ method = "whitened-cosine" }},
-    {{ method = "lda" }},
-    {{ method = "simplecil" }},
-    {{ method = "fecam", settings.adaptation = "none" }},
-]
+grid.method = ["layered", "whitened-cosine", "lda", "simplecil", "graft"]
 """
 
 
 def sweep(data, scratch):
-    first = ["--method", "layered", "--data", data, "--out", scratch / "encoding", "--no-progress"]
-    measure(*CAMBIUM, "run", *first)  # fills the cache
+    encode(data)
     (scratch / "sweep.toml").write_text(SWEEP.format(data=json.dumps(str(data))))
     command = [*CAMBIUM, "sweep", scratch / "sweep.toml", "--out", scratch / "sweep"]
     print(f"five methods by five class orders: {measure(*command).seconds:.0f} s")

@@ -214,6 +214,7 @@ def test_slurm_runs_an_array_and_a_preempted_run_resumes(file):
         assert (job[-2:], given) == ("_0", ["RUNNING", "1", "1G"])
         slurm("scancel", "--signal=USR2", job)  # what a pre-emption sends
         wait_for(lambda: f"{job} PENDING" in slurm(*queue))
+        time.sleep(4)  # of the two minutes that Slurm waits, lest it revoke the new start too
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
         assert states(running.result(300)) == ["finished", "finished"]
     assert Path("stages").read_text() == "01" + "1234"

@@ -69,7 +69,7 @@ def test_layered_reads_the_mean_patches_of_five_blocks_and_the_class_token():
         last, patches = net.eval().forward_intermediates(
             model.engine.batch(images).pixels, range(6, 11), norm=True, output_fmt="NLC"
         )
-    means = [torch.stack(group).mean((0, 2)) for group in (patches[:3], patches[3:])]
+    means = [tokens.mean(1) for tokens in patches]
     expected = torch.cat([*means, last[:, 0]], 1)
     assert_close(model.method.encode(images).float(), expected, atol=0.01, rtol=0.002)
     assert model.engine.view.resize == model.engine.view.size

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 CHUNK_NAME = "????????????????-????????.safetensors"
 CHUNK_ROWS = 4096
 CHUNK_SECONDS = 30  # the most work that a killed run loses
-MEMORY_BYTES = 2**30  # per table
+MEMORY_BYTES = 3 * 2**29  # per table
 DEFAULT_CAP_GB = 20
 SMALL_ROWS, MOST_SMALL_CHUNKS = 512, 32  # every run opens every chunk, so small ones are joined
 

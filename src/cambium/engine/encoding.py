@@ -37,9 +37,9 @@ class Pretrained:
 
 @dataclass(frozen=True)
 class WithPatches(Pretrained):
-    """A ViT's features, after the mean patch token of each group of earlier blocks."""
+    """A ViT's features, after the mean patch token of each of some earlier blocks."""
 
-    patch_taps: tuple[tuple[int, ...], ...] = ()
+    patch_taps: tuple[int, ...] = ()
 
 
 Encoder = Pretrained | nn.Module

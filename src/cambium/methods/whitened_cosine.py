@@ -44,5 +44,7 @@ class WhitenedCosine(StatisticalMethod):
 
     def forward(self, inputs: Inputs) -> Scores:
         head = self.derived
-        directions = F.normalize((inputs["features"] - head["centre"]) @ head["whitening"])
+        directions = F.normalize(
+            kernels.product(inputs["features"] - head["centre"], head["whitening"])
+        )
         return {"head": F.linear(self.settings.scale * directions, head["rows"])}

@@ -58,8 +58,10 @@ def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for float32 matrices, without gradients. On AMD, oneDNN is far faster than MKL."""
-    if torch.compiler.is_exporting() or not (a.is_cpu and has_onednn() and a.numel() * b.numel()):
+    """a @ b for float32 matrices. On AMD, oneDNN is far faster than MKL; it has no gradient."""
+    plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
+    if plain or not (a.numel() and b.numel()):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
 

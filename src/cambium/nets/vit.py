@@ -26,27 +26,26 @@ class ViT(Net):
         *,
         blocks: range | None = None,
         taps: Sequence[int] = (),
-        patch_taps: Sequence[Sequence[int]] = (),
+        patch_taps: Sequence[int] = (),
         readout: Readout = "pooled",
         plain: bool = False,
     ) -> Tensor:
         """float32 (B, D). `taps` are earlier blocks; their features come first, in depth order.
 
-        `patch_taps` are groups of earlier blocks: each group's mean patch comes before the rest.
+        `patch_taps` are earlier blocks too, whose mean patches come before all the rest.
         `x` is pixels (B, 3, H, W), or the tokens (B, N, D) that enter the first of `blocks`.
         `plain` keeps to ordinary operators, for second derivatives and export.
         """
         depth = len(self.model.blocks)
         blocks = range(depth) if blocks is None else blocks
-        tapped, groups = in_depth_order(taps, depth), [in_depth_order(g, depth) for g in patch_taps]
-        pooled = {index for group in groups for index in group}
+        tapped, pooled = in_depth_order(taps, depth), in_depth_order(patch_taps, depth)
         strays = {*insertions.blocks} - {*range(depth)} | {*tapped} - {*blocks}
-        if strays := strays | pooled - {*blocks[:-1]}:
+        if strays := strays | {*pooled} - {*blocks[:-1]}:
             raise UnsuitableError(
                 f"Blocks {sorted(strays)} are not among this ViT's {depth} blocks."
             )
         prompts = 0 if insertions.prompts is None else insertions.prompts.shape[1]
-        features, patches = [], {}
+        features, patches = [], []
         # The patch projection stays in float32: it is 1% of the work and half the rounding error.
         tokens = self._embed(x, insertions) if x.ndim == 4 else x
         with kernels.autocast(x.device):
@@ -57,10 +56,9 @@ class ViT(Net):
                 if index in tapped:
                     features.append(self._read(tokens, readout, prompts, insertions))
                 if index in pooled:
-                    patches[index] = self._read(tokens, "patches", prompts, insertions)
+                    patches.append(self._read(tokens, "patches", prompts, insertions))
             features.append(self._read(tokens, readout, prompts, insertions))
-        means = [torch.stack([patches[index] for index in group]).mean(0) for group in groups]
-        return torch.cat([*means, *features], -1).float()
+        return torch.cat(patches + features, -1).float()
 
     def with_map(self, pixels: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
         """The map is what the last block attends to: its own patch tokens have no gradient."""

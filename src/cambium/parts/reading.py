@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
@@ -17,23 +16,18 @@ class Reading(Settings):
     blocks: PositiveInt = 1
     """The features of so many of a ViT's last blocks, side by side."""
     patch_blocks: NonNegativeInt = 0
-    """And the mean patch token of so many blocks before the last."""
-    patch_groups: PositiveInt = 2
-    """Those blocks are averaged in so many runs of neighbours, each of which gives a feature."""
+    """And the mean patch token of each of so many blocks before the last."""
 
     def encoder(self, backbone: Backbone) -> Pretrained:
-        taps, groups = self._taps(backbone)
-        return WithPatches(taps, patch_taps=groups) if groups else Pretrained(taps)
+        taps, patch_taps = self._taps(backbone)
+        return WithPatches(taps, patch_taps=patch_taps) if patch_taps else Pretrained(taps)
 
     def feature_width(self, backbone: Backbone) -> int:
         return backbone.width * (1 + sum(map(len, self._taps(backbone))))
 
-    def _taps(self, backbone: Backbone) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    def _taps(self, backbone: Backbone) -> list[tuple[int, ...]]:
         depth = backbone.description.depth or 1
-        blocks = range(-min(self.patch_blocks + 1, depth), -1)
-        groups = np.array_split(blocks, min(depth, self.patch_groups))
-        taps = tuple(range(-min(self.blocks, depth), -1))
-        return taps, tuple(tuple(group.tolist()) for group in groups if len(group))
+        return [tuple(range(-min(n, depth), -1)) for n in (self.blocks, self.patch_blocks + 1)]
 
 
 class Tapped(nn.Module):

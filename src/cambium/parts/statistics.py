@@ -13,6 +13,7 @@ from cambium.nets import kernels
 
 BLOCK_ROWS = 4096  # converted to float64 at a time
 NUMPY_ROWS = 2048
+MOSTLY_IDENTITY = 0.9  # beyond this shrinkage, dividing by 1 - ρ would magnify rounding
 
 
 class ClassStatistics(VariableState):
@@ -47,7 +48,10 @@ class ClassStatistics(VariableState):
         rows = torch.tensor(labels, dtype=torch.int64)
         with self._changing(rows.unique()):
             self.counts.index_add_(0, rows, torch.ones_like(rows), alpha=sign)
-            for block, of in zip(features.split(BLOCK_ROWS), rows.split(BLOCK_ROWS), strict=True):
+            blocks = len(rows) // BLOCK_ROWS + 1
+            for block, of in zip(
+                features.tensor_split(blocks), rows.tensor_split(blocks), strict=True
+            ):
                 x = block.double()
                 self.sums.index_add_(0, of, x, alpha=sign)
                 if self.pooled:
@@ -155,7 +159,12 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
     covariance, degrees = statistics.covariance, statistics.degrees_of_freedom
     factor, shrinkage = shrunk_factor(covariance, degrees, shrinkage)
     matrix = _inverse_of_lower(factor.float()).T
-    fitted = float(kernels.product(covariance.float(), matrix).mul_(matrix).sum())
+    variance = float(covariance.diagonal().mean())
+    if variance and shrinkage < MOSTLY_IDENTITY:  # (1 - ρ) Σ is the shrunk one less ρ v I
+        identity = shrinkage * variance * float(matrix.norm(dim=0).double().square().sum())
+        fitted = (len(matrix) - identity) / (1 - shrinkage)
+    else:
+        fitted = float(kernels.product(covariance.float(), matrix).mul_(matrix).sum())
     return matrix, fitted / max(1e-6, 1 - (1 - shrinkage) * fitted / max(1, degrees))
 
 
@@ -166,5 +175,7 @@ def _inverse_of_lower(factor: Tensor) -> Tensor:
     half, inverse = len(factor) // 2, torch.zeros(factor.shape)
     first = inverse[:half, :half] = _inverse_of_lower(factor[:half, :half])
     second = inverse[half:, half:] = _inverse_of_lower(factor[half:, half:])
-    inverse[half:, :half] = -second @ factor[half:, :half] @ first
+    inverse[half:, :half] = -kernels.product(
+        second, kernels.product(factor[half:, :half].contiguous(), first)
+    )
     return inverse
