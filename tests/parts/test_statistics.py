@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.covariance import oas
+from sklearn.covariance import oas, shrunk_covariance
 from torch.testing import assert_close
 
 from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk, whitening
@@ -65,3 +65,18 @@ def test_the_whitened_variance_is_that_of_new_samples(samples):
     x = np.random.default_rng(0).normal(size=(samples + 3000, 200)) / np.arange(1, 201) ** 0.5
     matrix, variance = whitening(summed(x[:samples], np.arange(samples) % 5), 0.3)
     assert variance == pytest.approx(((x[samples:] @ matrix.numpy()) ** 2).sum(1).mean(), rel=0.1)
+
+
+@pytest.mark.parametrize("shrinkage", [0.01, 0.89, 1.0])
+@pytest.mark.parametrize("wide_from", [10, 1000])
+def test_whitening_inverts_the_shrunk_covariance_at_any_width(monkeypatch, wide_from, shrinkage):
+    monkeypatch.setattr("cambium.parts.statistics.NUMPY_ROWS", wide_from)
+    x, statistics = torch.randn(400, 150) @ torch.randn(150, 150), ClassStatistics(150, True)
+    statistics.grow(1)
+    statistics.add(x, np.zeros(400, int))
+    covariance = np.cov(x.T)
+    precision = np.linalg.inv(shrunk_covariance(covariance, shrinkage))
+    matrix, variance = whitening(statistics, shrinkage)
+    fitted = np.trace(precision @ covariance)
+    np.testing.assert_allclose(matrix @ matrix.T, precision, atol=1e-5)
+    assert variance == pytest.approx(fitted / (1 - (1 - shrinkage) * fitted / 399), rel=1e-4)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from cambium.methods.base import Inputs, Method, Scores
 from cambium.methods.registry import register
 from cambium.methods.statistical import StatisticalMethod
-from cambium.parts.statistics import shrunk_factor
+from cambium.parts.statistics import oas_shrinkage, shrunk
 
 
 @register("lda")
@@ -31,7 +31,9 @@ class LDA(StatisticalMethod):
         # scores alike, and keeps the weights small enough for float32.
         statistics, means = self.statistics, self.statistics.means
         centre, degrees = means.mean(0), statistics.degrees_of_freedom
-        factor, _ = shrunk_factor(statistics.covariance, degrees, self.settings.shrinkage)
+        covariance = statistics.covariance
+        shrinkage = self.settings.shrinkage or oas_shrinkage(covariance, degrees)
+        factor = torch.linalg.cholesky(shrunk(covariance, shrinkage).mT)  # LAPACK's layout
         weight = torch.cholesky_solve((means - centre).T, factor).T
         return {"weight": weight, "bias": -(weight * (means + centre)).sum(1) / 2}
 

@@ -142,14 +142,6 @@ def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
     return result
 
 
-def shrunk_factor(
-    covariance: Tensor, samples: int, shrinkage: float | None
-) -> tuple[Tensor, float]:
-    """L with L Lᵀ the shrunk covariance, and the shrinkage, which the data chooses if not given."""
-    shrinkage = shrinkage or oas_shrinkage(covariance, samples)
-    return torch.linalg.cholesky(shrunk(covariance, shrinkage).mT), shrinkage  # LAPACK's layout
-
-
 def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
     """W in float32, with W Wᵀ the shrunk covariance's inverse; and a new photo's variance under W.
 
@@ -157,8 +149,8 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
     Morrison's formula, gives t / (1 - (1 - ρ) t / ν) for ν degrees of freedom.
     """
     covariance, degrees = statistics.covariance, statistics.degrees_of_freedom
-    factor, shrinkage = shrunk_factor(covariance, degrees, shrinkage)
-    matrix = _inverse_of_lower(factor.float()).T
+    shrinkage = shrinkage or oas_shrinkage(covariance, degrees)
+    matrix = _inverse_factor(shrunk(covariance, shrinkage)).T
     variance = float(covariance.diagonal().mean())
     if variance and shrinkage < MOSTLY_IDENTITY:  # (1 - ρ) Σ is the shrunk one less ρ v I
         identity = shrinkage * variance * float(matrix.norm(dim=0).double().square().sum())
@@ -166,6 +158,16 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
     else:
         fitted = float(kernels.product(covariance.float(), matrix).mul_(matrix).sum())
     return matrix, fitted / max(1e-6, 1 - (1 - shrinkage) * fitted / max(1, degrees))
+
+
+def _inverse_factor(symmetric: Tensor) -> Tensor:
+    """L⁻¹ in float32, where L Lᵀ is the argument, which it may overwrite."""
+    if len(symmetric) < NUMPY_ROWS:
+        return _inverse_of_lower(torch.linalg.cholesky(symmetric.mT).float())  # LAPACK's layout
+    from scipy import linalg  # it works in place, which at this size repays its import
+
+    upper = linalg.cholesky(symmetric.numpy().T, overwrite_a=True, check_finite=False)
+    return torch.from_numpy(linalg.lapack.strtri(upper.astype(np.float32), overwrite_c=1)[0].T)
 
 
 def _inverse_of_lower(factor: Tensor) -> Tensor:
