@@ -38,6 +38,7 @@ def over_batches(
     They must be on the CPU, since several processes exchange them.
     """
     batches, group = even_slices(len(images), batch_size(images.view, hardware)), distributed.group
+    batches = distributed.gathered(batches)[0]  # they depend on each machine's threads
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_batch(images.subset(rows))
