@@ -20,7 +20,7 @@ HEADS = {
     "acil": [],
     "anacp": FROZEN,
     "ranpac": FROZEN,
-    "loranpac": ["--set", "width=4000"],
+    "loranpac": ["--set", "width=3000"],
 }
 
 

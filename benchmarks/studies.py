@@ -1,6 +1,8 @@
 """The time of a sweep on cached features, and of a report on 500 runs.
 
 python benchmarks/studies.py CIFAR_100_FOLDER [--only sweep report]
+
+The sweep's own report goes to runs/five-heads.
 """
 
 import json
@@ -23,6 +25,7 @@ def sweep(data, scratch):
     (scratch / "sweep.toml").write_text(SWEEP.format(data=json.dumps(str(data))))
     command = [*CAMBIUM, "sweep", scratch / "sweep.toml", "--out", scratch / "sweep"]
     print(f"five methods by five class orders: {measure(*command).seconds:.0f} s")
+    measure(*CAMBIUM, "report", scratch / "sweep", "--out", "runs/five-heads")
     print(f"again, with all finished: {measure(*command).seconds:.0f} s")
 
 
