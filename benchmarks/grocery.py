@@ -77,11 +77,10 @@ def main():
     parser.add_argument("--backbone", default=defaults.BACKBONE)
     parser.add_argument("--methods", nargs="+", default=[defaults.METHOD, "lda", "simplecil"])
     parser.add_argument("--preprocess", help="in place of each method's own")
-    parser.add_argument("--cases", type=int, default=len(CASES), help="only the first so many")
     arguments = parser.parse_args()
     train, test = (read_split(arguments.data, split) for split in ("train", arguments.split))
     for method in arguments.methods:
-        for case, draws, names in CASES[: arguments.cases]:
+        for case, draws, names in CASES:
             found = [
                 case(
                     cambium.Model(method, arguments.backbone, preprocess=arguments.preprocess),

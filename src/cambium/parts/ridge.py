@@ -23,7 +23,7 @@ Width = Annotated[int, Field(ge=1, le=50_000)]
 BLOCK_VALUES = 2**25  # of wide features at a time
 LEAST_RIDGE = 1e-13  # of the trace: a smaller one is lost in the rounding of the sums
 RIDGES = 10.0 ** np.arange(8, -9, -1)
-CONVERGED = 1e-3
+CONVERGED = 1e-2  # the change in a solution, from one λ to the next
 
 
 class RandomFeatures(nn.Module):
