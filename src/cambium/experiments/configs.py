@@ -19,6 +19,7 @@ Options = TypeVar("Options", bound=Settings)
 
 MAX_BYTES = 2**20
 MOST_EXTENDED = 8
+TABLES = ("settings", "view", "ppo")
 # Two ways to say one thing: an override of either kind displaces the config's other kind.
 ALTERNATIVES = (
     ({"stage_sizes"}, {"init_cls", "increment"}),
@@ -53,7 +54,7 @@ def for_each_seed(kind: type[Options], values: dict[str, Any]) -> list[Options]:
 
 def over(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     both = _overridden(values, overrides)
-    for table in ("settings", "view", "ppo"):
+    for table in TABLES:
         if isinstance(values.get(table), dict) and isinstance(overrides.get(table), Mapping):
             both[table] = _overridden(values[table], overrides[table])
     return both

@@ -14,19 +14,16 @@ from pydantic_core import to_jsonable_python
 
 from cambium.errors import CambiumError, some
 from cambium.experiments import configs
-from cambium.experiments.sweeps.kinds import KINDS
+from cambium.experiments.sweeps.kinds import KINDS, Values
 from cambium.settings import Settings
 from cambium.store import fingerprints
 
 MOST_RUNS = 20_000
 MOST_NAME = 80
-TABLES = ("settings", "view", "ppo")
 NAMED = ("config", "method", "data", "dataset", "seqtype", "seed")
 VALIDATION = ".validation"
 # They decide how a run is carried out, and not its result.
 INCIDENTAL = {"device", "workers", "micro_batch", "cache", "progress", "tensorboard", "gpu"}
-
-Values = dict[str, Any]
 
 
 class Own(Settings):
@@ -171,7 +168,7 @@ def _flat(table: Any, name: str) -> Values:
         raise CambiumError(f"{name} must be a table, as in [{name}].")
     flat: Values = {}
     for key, value in table.items():
-        inner = key in TABLES and isinstance(value, Mapping)
+        inner = key in configs.TABLES and isinstance(value, Mapping)
         flat |= {f"{key}.{k}": v for k, v in value.items()} if inner else {key: value}
     return flat
 

@@ -13,6 +13,7 @@ from typing import Literal
 
 import cambium
 from cambium.errors import CambiumError
+from cambium.experiments.run_folder import RESULTS
 from cambium.experiments.sweeps.kinds import KINDS
 from cambium.experiments.sweeps.plan import Job
 from cambium.store import fingerprints
@@ -66,7 +67,7 @@ def _state(folder: Path) -> tuple[str | None, dict[str, float | None] | None]:
     """The identity of the run in the folder, and its scores once it has finished."""
     with suppress(OSError, ValueError, TypeError):
         identity, scores = json.loads((folder / STATE).read_bytes())
-        lost = scores and not (folder / "results.json").exists()
+        lost = scores and not (folder / RESULTS).exists()
         return identity, None if lost else scores
     return None, None
 
