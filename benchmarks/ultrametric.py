@@ -108,9 +108,11 @@ if __name__ == "__main__":
     parts = {"small": small, "default": default}
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--baseline", choices=("whole", "steps"), help=argparse.SUPPRESS)
+    parser.add_argument("--length", type=int, default=SMALL[0], help=argparse.SUPPRESS)
+    parser.add_argument("--tests", type=int, default=SMALL[1], help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.baseline == "whole":
-        Baseline(*SMALL).run()
+        Baseline(arguments.length, arguments.tests).run()
     elif arguments.baseline:
         time_steps()
     else:

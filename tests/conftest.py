@@ -12,6 +12,11 @@ from cambium import Model
 from cambium.cli.main import main
 
 
+def pytest_xdist_setupnodes():
+    """Each worker, and what it starts, keeps to one core."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["CAMBIUM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

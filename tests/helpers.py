@@ -15,6 +15,7 @@ from cambium.methods.network import NetMethod
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}
+MINI_VIT = "scratch:test_vit"  # six blocks of width 64
 MLP = "scratch:mlp-64"
 TINY = {"backbone": MLP, "image_size": 8, "precision": "fp32", "progress": False, "device": "cpu"}
 SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
@@ -39,6 +40,14 @@ def declared(method, **settings):
     """Those of the settings that the method has."""
     fields = registry.by_name(method).Settings.model_fields
     return {key: value for key, value in settings.items() if key in fields}
+
+
+def brief_settings(method):
+    """A few steps in every phase, for tests that do not ask what was learnt."""
+    fields = registry.by_name(method).Settings.model_fields
+    epochs = {key: 1 for key in fields if key.endswith("epochs")}
+    sizes = {"batch_size": 4, "memory_per_class": 4, "width": 50, "align_samples": 4}
+    return epochs | declared(method, **sizes, lr=1e-4, components=4, replay_size=4)
 
 
 def quick_contract(method):

@@ -61,9 +61,9 @@ def needs_extra(job: str, extra: str) -> Iterator[None]:
         raise CambiumError(f"{job} needs {error.name}: pip install 'cambium[{extra}]'") from error
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence offering the known words closest to `word`; empty if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=2)
+    close = difflib.get_close_matches(word, list(known), n=2, cutoff=cutoff)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 

@@ -73,7 +73,7 @@ def test_postscript_is_not_handed_to_ghostscript():
 
 
 def test_too_many_pixels_are_refused_from_the_header():
-    with pytest.raises(CambiumError, match="exceeds limit"):
+    with pytest.raises(CambiumError, match="limit for an image, 210 megapixels"):
         decode(b"P5 20000 20000 255\n")
 
 

@@ -1,7 +1,8 @@
-"""What is available: `cambium methods`, `datasets` and `cache`."""
+"""What is available: `cambium methods`, `datasets`, `recipes` and `cache`."""
 
 import inspect
 import json
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -35,6 +36,15 @@ def datasets() -> None:
 
     for name, dataset in DATASETS.items():
         print(f"{name:<18}{dataset.summary}")
+
+
+def recipes(
+    name: Annotated[Path | None, Argument(help="Print this recipe.")] = None,
+) -> None:
+    """List the recipes that --config takes, or print one."""
+    from cambium.experiments import recipes
+
+    print(recipes.locate(name).read_text("utf-8") if name else "\n".join(recipes.available()))
 
 
 def cache(

@@ -5,36 +5,29 @@ import gc
 import io
 import logging
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 import cambium
 from cambium.cli import catalogue, learn, maintain, rl, run, ship, study, ultrametric, use
+from cambium.errors import printable
+
+INTERRUPTED = 130
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,  # rich's help doubles the time to answer
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(
-        run.run,
-        run.diagnose,
-        study.sweep,
-        study.report,
-        rl.rl,
-        rl.challenge,
-        learn.learn,
-        use.predict,
-        use.evaluate,
-        use.calibrate,
-    ),
+    *(run.run, run.diagnose, study.sweep, study.report, rl.rl, rl.challenge),
+    *(learn.learn, use.predict, use.evaluate, use.calibrate),
     *(maintain.remove, maintain.rename, maintain.info, maintain.history, maintain.rollback),
     *(maintain.purge, ship.share, ship.merge, ship.export),
-    *(catalogue.methods, catalogue.datasets, catalogue.cache),
+    *(catalogue.methods, catalogue.datasets, catalogue.recipes, catalogue.cache),
 ):
     app.command()(command)
 app.command(context_settings=ultrametric.UNPARSED)(ultrametric.ultrametric)
@@ -62,16 +55,34 @@ def main() -> None:
     logging.getLogger("cambium").handlers = [_Notices()]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata that nothing here reads
     try:
-        app(prog_name="cambium")
-    except cambium.CambiumError as error:
-        sys.exit(f"Error: {error}")
-    except OSError as error:
-        sys.exit(
-            f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}"
-        )
-    except MemoryError:
-        sys.exit("Error: out of memory.")
+        try:
+            app(prog_name="cambium")
+        finally:
+            sys.stdout.flush()  # a full disk must fail here, and not in Python's own shutdown
+    except Exception as error:
+        if _was_interrupted(error):
+            sys.exit(INTERRUPTED)
+        if (cause := _cause(error)) is None:
+            raise
+        sys.exit(f"Error: {printable(cause)}")
+
+
+def _cause(error: Exception) -> str | None:
+    """None for a fault in the code, ours or a user's, whose traceback is worth having."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return "out of memory."
+    return str(error) if isinstance(error, cambium.CambiumError | OSError) else None
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """Libraries wrap a Ctrl-C in errors of their own, above all while they are being imported."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__)
+    )
 
 
 class _Notices(logging.Handler):
@@ -80,4 +91,4 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from cambium.progress import console
 
-        console.print(f"Note: {record.getMessage()}", soft_wrap=True)
+        console.print(f"Note: {printable(record.getMessage())}", soft_wrap=True)

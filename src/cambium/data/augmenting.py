@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cambium.data.transfers import to_device
 from cambium.data.view import View
 
 # Castro et al., 2018, section 4.
@@ -56,4 +57,4 @@ def _jittered(pixels: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def _to(like: Tensor, values: Tensor) -> Tensor:
-    return values.to(like.device, non_blocking=True)
+    return to_device(values, like.device)

@@ -3,13 +3,15 @@
 import io
 import math
 import re
+import warnings
 from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, needs_extra
 
 VERSION = 1  # part of every cache key: raise it when decoded pixels change
 
@@ -17,10 +19,17 @@ VERSION = 1  # part of every cache key: raise it when decoded pixels change
 FORMATS = ("PNG", "PPM", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
 EXTENSIONS = frozenset(
     {"png", "ppm", "pgm", "pbm", "pnm", "jpg", "jpeg", "jpe", "jfif", "mpo", "bmp", "gif", "webp"}
-    | {"tif", "tiff", "jp2", "avif"}
-    | {"heic", "heif"}  # not decodable, but photos: they are reported rather than passed over
+    | {"tif", "tiff", "jp2", "avif", "heic", "heif", "hif"}
 )
+HEIF_START = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)
 RAW_HEADER = re.compile(rb"P([56]) ([1-9]\d{0,5}) ([1-9]\d{0,5}) 255\n")
+
+# Phones take 200 megapixels. Pillow warns above its setting and refuses twice as many, in all its
+# decoders, for the whole process. A program that has chosen its own setting keeps it.
+MOST_PIXELS, PILLOWS_SETTING = 210_000_000, 2**30 // 4 // 3
+if Image.MAX_IMAGE_PIXELS == PILLOWS_SETTING:
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def is_image_name(name: str) -> bool:
@@ -30,20 +39,35 @@ def is_image_name(name: str) -> bool:
 def decode(content: bytes, least_side: int | None = None) -> Image.Image:
     """With `least_side`, a JPEG is decoded at the smallest scale that keeps both sides as long."""
     try:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
-        if least_side:
+        image = _open(content)
+        if least_side and isinstance(image, JpegImageFile):  # for HEIC it would be the thumbnail
             image.draft(None, (least_side, least_side))
-        image.load()
-        return to_rgb(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+    except Image.DecompressionBombError:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise CambiumError(f"larger than the limit for an image, {limit} megapixels") from None
     except UnidentifiedImageError:
         raise CambiumError("not an image of a supported format" if content else "empty") from None
     except Exception as error:  # Pillow's parsers raise many types on damaged files
         raise CambiumError(str(error) or type(error).__name__) from error
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Applies the EXIF orientation, scales deep pixels to 8 bits, puts transparency on white."""
-    image = ImageOps.exif_transpose(image)
+def _open(content: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        if not HEIF_START.match(content):
+            raise
+    with needs_extra("Reading HEIC", "heic"):
+        import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return Image.open(io.BytesIO(content), formats=["HEIF"])
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Scales deep pixels to 8 bits, and puts transparency on white."""
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
         if image.mode == "I":  # how Pillow holds 16-bit PGM files
@@ -58,7 +82,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 def as_file(image: Any) -> bytes:
     """A PIL image, array or tensor as the bytes of a lossless file that `decode` reads."""
     if isinstance(image, Image.Image):
-        image = to_rgb(image)
+        image = _to_rgb(ImageOps.exif_transpose(image))
     elif hasattr(image, "detach"):
         image = image.detach().cpu()
     pixels = _to_8_bits(_channels_last(np.asarray(image)))

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from cambium.data.decoding import is_image_name
@@ -14,9 +15,12 @@ from cambium.errors import CambiumError, some
 log = logging.getLogger(__name__)
 
 SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+# What systems, cameras and labelling tools put beside photos, and nobody takes for one.
+COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".md", "\r")
 
 
 def read_folders(root: Path) -> Splits:
+    root = _unwrapped(root)
     splits = split_folders(root)
     if not splits:
         return Splits(_read_classes(root))
@@ -24,16 +28,9 @@ def read_folders(root: Path) -> Splits:
     return Splits(_read_classes(splits["train"]), _read_classes(test) if test else None)
 
 
-def image_files(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every image below a folder, in name order. Links are followed, but not round a loop."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    for entry in _visible(folder):
-        if _is_folder(entry):
-            yield from image_files(entry.path, above | {real})
-        elif is_image_name(entry.name):
-            yield entry.path
+def image_files(folder: str | Path) -> Iterator[str]:
+    """Every image below a folder, in name order."""
+    return (entry.path for entry in _files(folder) if is_image_name(entry.name))
 
 
 def subfolders(root: Path) -> list[Path]:
@@ -47,8 +44,7 @@ def split_folders(root: Path) -> dict[str, Path]:
     splits: dict[str, Path] = {}
     others = []
     for folder in filter(_is_folder, _visible(root)):
-        split = SPLIT_NAMES.get(folder.name.strip().lower())
-        if split and any(map(_is_folder, _visible(folder.path))):
+        if split := _split_of(folder):
             if split in splits:
                 raise CambiumError(f"Both {splits[split]} and {folder.path} hold a {split} split.")
             splits[split] = Path(folder.path)
@@ -69,26 +65,67 @@ def split_folders(root: Path) -> dict[str, Path]:
     return splits
 
 
+def _unwrapped(root: Path) -> Path:
+    """Unpacking an archive often adds a level, which would pass for the only class."""
+    entries = (e for e in _visible(root) if _is_folder(e) or is_image_name(e.name))
+    match list(islice(entries, 2)):
+        case [only] if _is_folder(only) and not only.is_symlink():
+            below = _visible(only.path)
+            splits = {_split_of(entry) for entry in below if _is_folder(entry)}
+            named_alike = only.name == root.resolve().name and not _split_of(only)
+            if "train" in splits or (named_alike and not any(is_image_name(e.name) for e in below)):
+                return Path(only.path)
+    return root
+
+
+def _split_of(folder: os.DirEntry[str]) -> str | None:
+    split = SPLIT_NAMES.get(folder.name.strip().lower())
+    return split if split and any(map(_is_folder, _visible(folder.path))) else None
+
+
 def _read_classes(folder: Path) -> ImageSet:
     sources: list[Source] = []
-    labels, empty, loose = [], [], []
-    above = frozenset({os.path.realpath(folder)})
+    labels, empty, loose, others, nested = [], [], [], [], []
     for entry in _visible(folder):
-        if _is_folder(entry):
-            files = list(image_files(entry.path, above))
-            sources += map(Source.file, files)
-            labels += [entry.name] * len(files)
-            if not files:
-                empty.append(entry.name)
-        elif is_image_name(entry.name):
-            loose.append(entry.name)
+        if not _is_folder(entry):
+            loose += [entry.name] * is_image_name(entry.name)
+            continue
+        files = []
+        for file in _files(entry.path):
+            if is_image_name(file.name):
+                files.append(file.path)
+            elif not file.name.lower().endswith(COMPANIONS):
+                others.append(os.path.relpath(file.path, folder))
+        sources += map(Source.file, files)
+        labels += [entry.name] * len(files)
+        empty += [entry.name] * (not files)
+        nested += [entry.name] * (len({file.rpartition(os.sep)[0] for file in files}) > 1)
     if not sources:
-        raise CambiumError(f"{folder} has no class folders with images: <class>/<image>.")
-    if empty:
-        log.warning("Without images, so not a class: %s in %s.", some(empty), folder)
-    if loose:
-        log.warning("Outside any class folder, so not used: %s in %s.", some(loose), folder)
+        hint = f" These are not images by their names: {some(others)}." * bool(others)
+        raise CambiumError(f"{folder} has no class folders with images: <class>/<image>.{hint}")
+    for found, remark in (
+        (empty, "Without images, so not a class"),
+        (loose, "Outside any class folder, so not used"),
+        (others, "Not images by their names, so not used"),
+        (nested, "One class each, with all the folders in them"),
+    ):
+        if found:
+            log.warning("%s: %s in %s.", remark, some(found), folder)
     return ImageSet.from_names(sources, labels)
+
+
+def _files(folder: str | Path, seen: set[str] | None = None) -> Iterator[os.DirEntry[str]]:
+    """Links are followed, but to no folder twice, nor up to where other classes and splits are."""
+    if seen is None:
+        above = Path(os.path.abspath(folder)).parent.resolve()
+        seen = {str(each) for each in (above, *above.parents)}
+    if (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for entry in _visible(folder):
+            if _is_folder(entry):
+                yield from _files(entry.path, seen)
+            elif entry.is_symlink() or entry.is_file():  # reading a pipe would never end
+                yield entry
 
 
 def _visible(folder: str | Path) -> list[os.DirEntry[str]]:

@@ -28,7 +28,8 @@ class ImageSet:
         cls, sources: Sequence[Source], labels: Sequence[str], order: Iterable[str] | None = None
     ) -> Self:
         """Classes follow `order`, or are sorted by name. Those without an image are left out."""
-        tidied = {label: names.checked(label) for label in set(labels)}
+        names.require_few_enough(len(distinct := set(labels)))
+        tidied = {label: names.checked(label) for label in distinct}
         listed = sorted(tidied) if order is None else order
         classes = tuple(dict.fromkeys(tidied[name] for name in listed if name in tidied))
         names.require_distinct(classes)

@@ -9,24 +9,20 @@ from typing import Any
 
 from cambium.data import names
 from cambium.errors import CambiumError, some
+from cambium.store.documents import MIB, read_text
 
-MAX_BYTES = 2**24
 HEADING = re.compile(r"([^\W\d]\w*)?[,;\t]")  # counts only above numbered rows
 NUMBERED = re.compile(r"(\d{1,9})\s*[,;:\s]\s*(\S.*)")
 
 
 def read_label_list(path: Path) -> list[str]:
     """JSON, or text with a name on each line, which may follow the output's number."""
-    if path.stat().st_size > MAX_BYTES:
-        raise CambiumError(f"{path} is larger than the limit for a list of labels, 16 MiB.")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() == ".json":
+    text = read_text(path, "a list of labels", 16 * MIB)
+    if path.suffix.lower() == ".json":
+        try:
             return in_output_order(json.loads(text))
-    except UnicodeDecodeError:
-        raise CambiumError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise CambiumError(f"{path} is not valid JSON: {error}.") from None
+        except (ValueError, RecursionError) as error:
+            raise CambiumError(f"{path} is not valid JSON: {error}.") from None
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     rows = lines[1:] if lines and HEADING.match(lines[0]) else lines
     numbered = {int(m[1]): m[2] for row in rows if (m := NUMBERED.fullmatch(row))}

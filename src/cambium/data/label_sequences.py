@@ -10,14 +10,13 @@ import numpy as np
 from cambium.data import names
 from cambium.data.tables import DELIMITERS, HEADER_LINES, HEADINGS
 from cambium.errors import CambiumError, suggestion
+from cambium.store.documents import MIB, read_array, read_text
 
-MAX_BYTES = 2**28
+LIMIT = ("a sequence", 256 * MIB)
 
 
 def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
     """Labels are names, the last parts of nested names, or else positions in `classes`."""
-    if path.stat().st_size > MAX_BYTES:
-        raise CambiumError(f"{path} is larger than the limit for a sequence, 256 MiB.")
     ends = [name.rpartition("/")[2] for name in classes]
     known = {names.key(end): row for row, end in enumerate(ends) if ends.count(end) == 1}
     known |= {names.key(name): row for row, name in enumerate(classes)}
@@ -41,14 +40,12 @@ def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
 def _entries(path: Path, known: dict[str, int]) -> list[str]:
     try:
         if path.suffix.lower() == ".npy":
-            return list(map(str, np.load(path).squeeze().tolist()))
-        text = path.read_text(encoding="utf-8-sig")
+            return list(map(str, read_array(path, *LIMIT).squeeze().tolist()))
+        text = read_text(path, *LIMIT)
         if text.lstrip().startswith("["):
             return list(map(str, json.loads(text)))
         return _cells(text.splitlines(), known)
-    except UnicodeDecodeError:
-        raise CambiumError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (ValueError, TypeError, EOFError, RecursionError, csv.Error) as error:
+    except (ValueError, TypeError, RecursionError, csv.Error) as error:
         raise CambiumError(f"{path} is not a sequence of labels: {error}") from None
 
 

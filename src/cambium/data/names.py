@@ -7,6 +7,9 @@ from functools import lru_cache
 
 from cambium.errors import CambiumError
 
+MOST_CLASSES = 100_000
+SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def tidy(name: str) -> str:
     """Composed accents (macOS decomposes them), and single spaces between words only."""
@@ -16,6 +19,8 @@ def tidy(name: str) -> str:
 def checked(name: str) -> str:
     if not tidy(name):
         raise CambiumError("A class name is empty.")
+    if SURROGATE.search(name):  # how Python holds a file name's undecodable bytes
+        raise CambiumError(f"The class name {name!a} is not valid Unicode. Rename it.")
     return tidy(name)
 
 
@@ -32,6 +37,11 @@ def key(name: str) -> str:
 def outline(name: str) -> str:
     """Equal for names that may be one class, although their keys differ: `RedWine`, `red_wine`."""
     return re.sub(r"[\s_\-\u200b-\u200d\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def require_few_enough(classes: int) -> None:
+    if classes > MOST_CLASSES:
+        raise CambiumError(f"{classes:,} classes are more than the limit of {MOST_CLASSES:,}.")
 
 
 def require_distinct(names: Iterable[str]) -> None:

@@ -1,6 +1,8 @@
 """One image, wherever it is kept, identified by its content."""
 
 import hashlib
+import os
+import stat
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -10,6 +12,7 @@ from PIL import Image
 
 from cambium.data.decoding import decode, raw_header
 from cambium.errors import CambiumError
+from cambium.store.documents import GIB
 
 ID_BYTES = 16
 
@@ -38,7 +41,7 @@ class Source:
     def read(self) -> bytes:
         try:
             content = self._content()
-        except (OSError, CambiumError) as error:
+        except (OSError, ValueError, CambiumError) as error:
             raise self._failure(getattr(error, "strerror", None) or error) from error
         found = hashlib.sha256(content).digest()[:ID_BYTES]
         if self._id not in (None, found):  # its features would be cached under the old hash
@@ -74,4 +77,7 @@ class ArraySource(Source):
 
 def _read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size > 2 * GIB or stat.S_ISCHR(status.st_mode):  # a device may never end
+            raise CambiumError("larger than the limit for an image's file, 2 GiB")
         return file.readall()

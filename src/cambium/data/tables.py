@@ -12,8 +12,8 @@ from cambium.data.images import ImageSet
 from cambium.data.sources import Source
 from cambium.data.splits import SPLIT_NAMES, Splits
 from cambium.errors import CambiumError
+from cambium.store.documents import GIB, read_text
 
-MAX_BYTES = 2**30
 HEADER_LINES = 50  # how far down the header is looked for
 DELIMITERS = ",;\t|"
 
@@ -47,12 +47,7 @@ def read_table(path: Path) -> Splits:
 
 
 def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    if path.stat().st_size > MAX_BYTES:
-        raise CambiumError(f"{path} is larger than the limit for a table, 1 GiB.")
-    try:
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
-    except UnicodeDecodeError:
-        raise CambiumError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    lines = io.StringIO(read_text(path, "a table", GIB), newline=None).readlines()
     start, delimiter, columns, width = _layout(path, lines)
     header = lines[start - 1].strip() if start else None
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)

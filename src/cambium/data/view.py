@@ -88,23 +88,28 @@ class View(Settings):
     def least_side(self) -> int | None:
         return 2 * self.resize if self.reduce_jpegs else None
 
+    def resized(self, width: int, height: int) -> tuple[int, int]:
+        """An image's sides before the centre crop."""
+        short = min(width, height)
+        across, down = (short, short) if self.squash else (width, height)
+        return self.resize * across // short, self.resize * down // short
+
     def centre(self, image: Image.Image) -> Image.Image:
-        short = min(image.size)
-        if self.squash:
-            target = (self.resize, self.resize)
-        else:
-            if max(image.size) > MAX_ASPECT * short:
-                image = _middle(image, *(min(side, MAX_ASPECT * short) for side in image.size))
-            target = (self.resize * image.width // short, self.resize * image.height // short)
-        resized = image.resize(target, Image.Resampling[self.interpolation.upper()])
+        longest = MAX_ASPECT * min(image.size)
+        if max(image.size) > longest and not self.squash:
+            image = _middle(image, *(min(side, longest) for side in image.size))
+        resampling = Image.Resampling[self.interpolation.upper()]
+        resized = image.resize(self.resized(*image.size), resampling)
         framed = _middle(resized, self.inside, self.inside)
         return ImageOps.expand(framed, self.border) if self.border else framed
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         crop = image.crop(self.random_box(*image.size, rng))
         crop = crop.resize((self.size, self.size), Image.Resampling.BILINEAR)
-        mirrored = self.flip and rng.random() < 0.5
-        return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else crop
+        return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrors(rng) else crop
+
+    def mirrors(self, rng: np.random.Generator) -> bool:
+        return self.flip and rng.random() < 0.5
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(B, H, W, C) in 0..255 to float32 (B, C, H, W), channels last in memory."""
@@ -126,7 +131,7 @@ class View(Settings):
                 top = int(rng.integers(height - down + 1))
                 return left, top, left + across, top + down
         across, down = min(width, round(height * wide)), min(height, round(width / narrow))
-        return _middle_box((width, height), across, down)
+        return middle_box((width, height), across, down)
 
 
 @cache
@@ -136,13 +141,13 @@ def _on_device(
     return torch.tensor((mean[:channels], std[:channels]), device=device).unbind()
 
 
-def _middle_box(sides: tuple[int, int], width: int, height: int) -> Box:
+def middle_box(sides: tuple[int, int], width: int, height: int) -> Box:
     left, top = round((sides[0] - width) / 2), round((sides[1] - height) / 2)
     return left, top, left + width, top + height
 
 
 def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
-    return image.crop(_middle_box(image.size, width, height))
+    return image.crop(middle_box(image.size, width, height))
 
 
 # PILOT leaves pixels in 0..1, although its checkpoints were trained on -1..1.

@@ -15,7 +15,7 @@ from cambium.engine.core import Engine
 from cambium.engine.hardware import keep_freed_memory
 from cambium.engine.loading import Batch
 from cambium.engine.modes import Parts
-from cambium.engine.randomness import torch_seeded
+from cambium.engine.randomness import drawing_from, torch_seeded
 from cambium.engine.shared_norm import SharedBatchNorm
 from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
@@ -48,7 +48,7 @@ class Accumulator:
         self.trained = Parts(module).trained
         """As of the latest gradient."""
         self._piece = engine.micro_batch
-        self._draws = False  # whether the loss has used torch's generator, as dropout does
+        self._draws = False  # whether the loss has used torch's generator, as `nn.Dropout` does
         if engine.device.type == "cpu":
             keep_freed_memory()
 
@@ -97,12 +97,13 @@ class Accumulator:
     def _sum(
         self, loss: Loss, pieces: list[Batch], images: int, parts: Parts, concurrent: bool
     ) -> Gradients:
-        trained = parts.trained
+        trained, dtype = parts.trained, self.engine.hardware.training_dtype
 
-        def of_piece(piece: Batch) -> Gradients:
+        def of_piece(index: int) -> Gradients:
+            piece, seed = pieces[index], torch.initial_seed() + 1 + index if concurrent else None
             for norm in parts.batch_norms:  # one image may give BatchNorm a single value a channel
                 vars(norm)["training"] = len(piece) > 1
-            with torch.enable_grad(), kernels.computing_in(self.engine.hardware.training_dtype):
+            with torch.enable_grad(), kernels.computing_in(dtype), drawing_from(seed):
                 entries = loss(piece)
                 terms = {name: t for name, t in entries.items() if not t.ndim}
                 if len(piece) < images:
@@ -119,13 +120,13 @@ class Accumulator:
         tensors: Named = {}
         terms: Named = {}
         outputs = []
-        for found in (in_streams if concurrent else map)(of_piece, pieces):
+        for found in (in_streams if concurrent else map)(of_piece, range(len(pieces))):
             addresses = set()
             while found.tensors:  # each is freed as soon as it is added
                 name, gradient = found.tensors.popitem()
-                # Autograd may hand out broadcast views, or one tensor for two parameters.
-                shared = len(pieces) > 1 or gradient.data_ptr() in addresses
-                addresses.add(gradient.data_ptr())
+                # Autograd may hand out broadcast views, or one memory for two parameters.
+                shared = (address := gradient.untyped_storage().data_ptr()) in addresses
+                addresses.add(address)
                 if name in tensors:
                     tensors[name] += gradient
                 elif shared or gradient.stride() != trained[name].stride():

@@ -40,6 +40,8 @@ class FeatureTable:
 
     def __init__(self, key: str | None = None) -> None:
         self._folder = features_folder() / key[:32] if key else None
+        if self._folder and self._folder.is_symlink():  # a stranger's cache must not lead elsewhere
+            self._folder = None
         self._cap = cap_bytes()
         self._where: dict[bytes, tuple[str, int]] = {}  # image id: chunk, row
         self._members: dict[str, list[bytes]] = {}
@@ -48,12 +50,15 @@ class FeatureTable:
         self._waiting: list[Tensor] = []
         self._flushed = time.monotonic()
         self._writable = distributed.leads()
-        for path in sorted(self._folder.glob("*.safetensors")) if self._folder else ():
+        for path in sorted(_plain_files(self._folder, CHUNK_NAME)) if self._folder else ():
             with (
-                contextlib.suppress(OSError, safetensors.SafetensorError),
+                contextlib.suppress(OSError, TypeError, safetensors.SafetensorError),
                 safetensors.safe_open(path, "np") as chunk,
             ):
-                self._index(path.stem, chunk.get_tensor("ids").tobytes())
+                ids, features = chunk.get_tensor("ids").tobytes(), chunk.get_slice("features")
+                rows = [len(ids) / ID_BYTES]
+                if features.get_dtype() == "F32" and features.get_shape()[:1] == rows:
+                    self._index(path.stem, ids)
 
     def find(self, ids: Sequence[bytes]) -> list[tuple[list[int], Tensor]]:
         """Pairs of positions in `ids` and their features. Unknown images are left out."""
@@ -166,7 +171,7 @@ def cap_bytes() -> int:
 def chunk_files() -> list[tuple[Path, int]]:
     """Every chunk and its size in bytes, the most recently used first."""
     found = []
-    for path in features_folder().glob(f"*/{CHUNK_NAME}"):
+    for path in _plain_files(features_folder(), f"*/{CHUNK_NAME}"):
         with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
             found.append((path, path.stat()))
     found.sort(key=lambda entry: -entry[1].st_mtime_ns)
@@ -184,11 +189,19 @@ def clear(prefix: str = "") -> int:
     """Removes the tables whose keys begin so, half-written chunks too. Returns the bytes freed."""
     freed = 0
     for pattern in (CHUNK_NAME, f".*{PARTIAL}"):
-        for path in features_folder().glob(f"{glob.escape(prefix)}*/{pattern}"):
+        for path in _plain_files(features_folder(), f"{glob.escape(prefix)}*/{pattern}"):
             with contextlib.suppress(FileNotFoundError):
                 freed += path.stat().st_size
                 path.unlink()
     return freed
+
+
+def _plain_files(folder: Path, pattern: str) -> list[Path]:
+    """Links are passed over, and so is a folder that cannot be read."""
+    with contextlib.suppress(OSError):
+        found = (path for path in folder.glob(pattern) if path.is_file())
+        return [path for path in found if not (path.is_symlink() or path.parent.is_symlink())]
+    return []
 
 
 def _checksum(content: bytes) -> str:

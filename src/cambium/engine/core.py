@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from cambium import progress
 from cambium.data.augmenting import augment, changes_pixels
 from cambium.data.images import ImageSet
+from cambium.data.transfers import to_device
 from cambium.data.view import View
 from cambium.engine import randomness
 from cambium.engine.encoding import Features
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
 from cambium.engine.inference import batch_size, over_batches
-from cambium.engine.loading import Batch, ahead, decode_batch, to_batch, to_device
+from cambium.engine.loading import Batch, ahead, decode_batch, decode_for, to_batch
 from cambium.engine.screening import Screen
 from cambium.engine.streams import even_slices, in_streams
 from cambium.nets import kernels
@@ -85,7 +86,7 @@ class Engine:
     def batch(self, images: ImageSet, *keys: int | str) -> Batch:
         """All of `images` as one batch; `keys` decide its augmentation."""
         rng = self.rng("batch", *keys)
-        return to_batch(images, decode_batch(images, rng), self.device, rng)
+        return to_batch(images, decode_for(self.device, images, rng), self.device, rng)
 
     def as_batch(self, values: Tensor, images: ImageSet) -> Batch:
         """Features or scores in the place of the pixels, for training what comes after the net."""
@@ -98,7 +99,7 @@ class Engine:
 
         def decode(index: int) -> tuple[ImageSet, Tensor, np.random.Generator]:
             chosen, rng = images.subset(rows[index]), self.rng("batch", *keys, index)
-            return chosen, decode_batch(chosen, rng), rng
+            return chosen, decode_for(self.device, chosen, rng), rng
 
         for chosen, decoded, rng in ahead(decode, range(len(rows)), self.workers):
             yield to_batch(chosen, decoded, self.device, rng)
@@ -147,17 +148,20 @@ class Engine:
     def passing(
         self, function: Callable[[Tensor], Result], images: ImageSet, *keys: int | str
     ) -> Iterator[Result]:
-        """`function(pixels)` without gradients, in order, for images that may be augmented."""
-
-        def compute(pixels: Tensor) -> Result:
-            with torch.no_grad(), kernels.computing_in(self.hardware.dtype):
-                return function(pixels)
-
+        """`in_pieces` for all these images, which may be augmented."""
         rows = np.split(np.arange(len(images)), range(PASS_IMAGES, len(images), PASS_IMAGES))
         for batch in self.batches(images, rows, "pass", *keys):
-            slices = even_slices(len(batch), batch_size(images.view, self.hardware))
-            pieces = [batch.pixels[each] for each in slices]
-            yield from (in_streams if self.device.type == "cpu" else map)(compute, pieces)
+            yield from self.in_pieces(function, batch.pixels)
+
+    def in_pieces(self, function: Callable[[Tensor], Result], pixels: Tensor) -> Iterator[Result]:
+        """`function` without gradients on consecutive pieces, of the size that is fastest."""
+
+        def compute(rows: slice) -> Result:
+            with torch.no_grad(), kernels.computing_in(self.hardware.dtype):
+                return function(pixels[rows])
+
+        slices = even_slices(len(pixels), batch_size(self.view, self.hardware))
+        return (in_streams if self.device.type == "cpu" else map)(compute, slices)
 
     def augmented_features(self, net: nn.Module, images: ImageSet, *keys: int | str) -> Batch:
         """Of one random view of each image, for training a head while the net stands still."""

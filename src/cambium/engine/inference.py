@@ -12,7 +12,7 @@ from cambium.data.images import ImageSet
 from cambium.data.view import View
 from cambium.engine import distributed
 from cambium.engine.hardware import Hardware
-from cambium.engine.loading import ahead, decode_batch, to_batch
+from cambium.engine.loading import ahead, decode_for, to_batch
 from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
@@ -41,7 +41,7 @@ def over_batches(
     batches = distributed.gathered(batches)[0]  # they depend on each machine's threads
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
-        return rows, decode_batch(images.subset(rows))
+        return rows, decode_for(hardware.device, images.subset(rows))
 
     def compute(rows: slice, decoded: Tensor) -> list[tuple[slice, Result]]:
         """In halves where the device has no room for the batch."""

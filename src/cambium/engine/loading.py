@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cambium.data import resizing
 from cambium.data.augmenting import augment
 from cambium.data.images import ImageSet
 from cambium.data.sources import ArraySource
+from cambium.data.transfers import pinned_for, to_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -37,10 +39,11 @@ class Batch:
         return self.labels.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Batch":
-        extras = {name: value[rows] for name, value in self.extras.items()}
         images = self.images.subset(rows) if len(self.images) else self.images
-        decoded = None if self.decoded is None else self.decoded[rows]
-        return Batch(self.pixels[rows], self.labels[rows], images, extras, decoded)
+        at = rows if isinstance(rows, slice) else to_device(torch.tensor(rows), self.labels.device)
+        extras = {name: value[at] for name, value in self.extras.items()}
+        decoded = None if self.decoded is None else self.decoded[at]
+        return Batch(self.pixels[at], self.labels[at], images, extras, decoded)
 
     def __add__(self, other: "Batch") -> "Batch":
         decoded = [part.decoded for part in (self, other) if part.decoded is not None]
@@ -84,12 +87,25 @@ def decode_batch(images: ImageSet, rng: np.random.Generator | None = None) -> Te
     return torch.from_numpy(pixels)
 
 
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    if values.device == device:
-        return values
-    if device.type == "cuda" and values.is_cpu:
-        return values.pin_memory().to(device, non_blocking=True)
-    return values.to(device)
+def decode_for(
+    device: torch.device, images: ImageSet, rng: np.random.Generator | None = None
+) -> Tensor:
+    """The host's share of the work for `to_batch`. A GPU resizes small images itself."""
+    originals = None if device.type in ("cpu", "mps") else _small_originals(images)
+    return pinned_for(device, decode_batch(images, rng) if originals is None else originals)
+
+
+def _small_originals(images: ImageSet) -> Tensor | None:
+    """uint8 (B, H, W, 3), if all have one size that the device can resize."""
+    view, found = images.view, list[np.ndarray]()
+    for source in images.sources:
+        if type(source) is ArraySource:
+            found.append(source.pixels)
+        else:
+            found.append(np.asarray(source.open(view.least_side)))
+        if found[-1].shape != found[0].shape or not resizing.suits(view, *found[0].shape[:2]):
+            return None
+    return torch.from_numpy(np.stack(found)).expand(-1, -1, -1, 3).contiguous()
 
 
 def to_batch(
@@ -97,7 +113,13 @@ def to_batch(
 ) -> Batch:
     """Pixels cross to the device as bytes, to be augmented (given `rng`) and normalised there."""
     view, labels = images.view, to_device(torch.from_numpy(images.labels.copy()), device)
-    pixels = decoded = to_device(decoded, device)
+    decoded = to_device(decoded, device)
+    if decoded.shape[1:3] != (view.size, view.size):
+        if rng and view.crops_originals:
+            decoded = resizing.crops(decoded, view, rng)
+        else:
+            decoded = resizing.centres(decoded, view)
+    pixels = decoded
     if rng and view.augmented:
         pixels = augment(decoded, view, rng, cropped=view.crops_originals)
     return Batch(view.normalise(pixels), labels, images, {}, None if view.augmented else decoded)

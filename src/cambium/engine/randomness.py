@@ -3,12 +3,16 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835  # the golden ratio in 128 bits, as in PCG64.jumped
+
+_own: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
 
 
 def generator(*keys: int | str) -> np.random.Generator:
@@ -29,6 +33,25 @@ class Positions:
         bits.state = self._start
         bits.advance(position * JUMP % 2**128)
         return self._rng
+
+
+@contextmanager
+def drawing_from(seed: int | None) -> Iterator[None]:
+    """Gives this thread's `Dropout` a generator of its own, so that streams do not race for one."""
+    token = _own.set(None if seed is None else torch.Generator().manual_seed(seed))
+    try:
+        yield
+    finally:
+        _own.reset(token)
+
+
+class Dropout(nn.Dropout):
+    """Unlike under torch's, the pieces of a batch can run side by side on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (own := _own.get()) is None or not self.training:
+            return super().forward(x)
+        return x * (torch.rand(x.shape, generator=own) >= self.p) / (1 - self.p)
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cambium.data.transfers import to_device
+
 
 def padded_like(like: Tensor, old: Tensor | None) -> Tensor:
     """Zeros of a tensor's shape and place, with the values from before it grew in their corner."""
     padded = torch.zeros_like(like)
     if old is not None:
-        padded[tuple(map(slice, old.shape))] = old
+        padded[tuple(map(slice, old.shape))] = to_device(old, like.device)
     return padded
 
 

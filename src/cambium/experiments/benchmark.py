@@ -27,7 +27,7 @@ from cambium.experiments.board import Board
 from cambium.experiments.options import RunOptions
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Result, StageResult
-from cambium.experiments.run_folder import MODEL, RunFolder
+from cambium.experiments.run_folder import BOARD, MODEL, RunFolder
 from cambium.experiments.teaching import Lesson
 from cambium.methods import registry
 from cambium.methods.base import Scores
@@ -75,7 +75,7 @@ class Benchmark:
         earlier_seconds = sum(stage.learn_seconds + stage.test_seconds for stage in stages)
         engine, prober = self.model.engine, Prober(self.model, scenario, self.test_every)
         left, unsaved = scenario.train_images - sum(stage.train_images for stage in stages), 0.0
-        logs = written.path / "tensorboard" if written and self.tensorboard else None
+        logs = written.path / BOARD if written and self.tensorboard else None
         with (
             progress.bar("Whole run", left, engine.progress) as advance,
             closing(Board(logs)) as board,

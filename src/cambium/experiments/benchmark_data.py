@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cambium.data import duplicates
 from cambium.data.domains import read_domains
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
@@ -87,7 +87,9 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         else {"test_share": options.test_share, "seed": options.split_seed},
         **options.model_dump(include={"validation"}, exclude_none=True),
         "skipped": skipped,
-        **_duplicates(train, test),
+        # Reported but kept: published figures include them.
+        "in_both_splits": duplicates.in_both_splits(train, test),
+        "under_several_labels": duplicates.under_several_labels(train + test),
     }
     return BenchmarkData(train, test, description)
 
@@ -107,21 +109,3 @@ def fingerprint(*sets: ImageSet) -> str:
         digest.update(repr((len(images), images.classes)).encode())
         digest.update(b"".join(images.ids) + images.labels.astype("<i8").tobytes())
     return digest.hexdigest()
-
-
-def _duplicates(train: ImageSet, test: ImageSet) -> dict[str, int]:
-    """Reported but kept: published figures include them."""
-    both = train + test
-    labels = Counter(
-        image_id for image_id, _ in set(zip(both.ids, both.labels.tolist(), strict=True))
-    )
-    in_both = len(set(train.ids) & set(test.ids))
-    conflicting = sum(count > 1 for count in labels.values())
-    if in_both or conflicting:
-        log.warning(
-            "Identical images, all kept: %d in both training and test data, %d under several "
-            "labels.",
-            in_both,
-            conflicting,
-        )
-    return {"in_both_splits": in_both, "under_several_labels": conflicting}

@@ -1,12 +1,12 @@
 """The CVPR 2021 challenge's overall score: the mean of one method's on both tracks."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from cambium.errors import CambiumError
 from cambium.experiments.run_folder import result_files
+from cambium.store.documents import read_json
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def challenge(*folders: str | os.PathLike[str]) -> Overall:
     methods = set()
     for file in (file for folder in folders for file in result_files(Path(folder))):
         try:
-            content = json.loads(file.read_bytes())
+            content = read_json(file)
             score = content["score"] if "track" in content else content["challenge"]["score"]
             scores[content.get("track", "supervised")].append(float(score))
             methods.add(str(content["settings"]["method"]))

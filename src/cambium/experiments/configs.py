@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 from cambium import defaults
 from cambium.errors import CambiumError
-from cambium.experiments import pilot
+from cambium.experiments import pilot, recipes
 from cambium.experiments.options import RunOptions
 from cambium.settings import Settings
+from cambium.store.documents import MIB, read_bytes, read_text
 
 Options = TypeVar("Options", bound=Settings)
 
-MAX_BYTES = 2**20
+LIMIT = ("a config", MIB)
 MOST_EXTENDED = 8
 TABLES = ("settings", "view", "ppo")
 # Two ways to say one thing: an override of either kind displaces the config's other kind.
@@ -68,32 +69,32 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    with _reading(path):
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    text = read_text(recipes.locate(path), *LIMIT)
+    with _naming(path):
+        return tomllib.loads(text)
 
 
 def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
-        with _reading(path):
-            values = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        content = read_bytes(recipes.locate(path), *LIMIT)
+        with _naming(path):
+            values = json.loads(content, object_pairs_hook=_without_repeats)
             if not isinstance(values, dict):
                 raise CambiumError("A PILOT config is one JSON object.")
             return pilot.translate(values, choose_device="device" not in overrides)
     values = read_toml(path)
     if (base := values.pop("extends", None)) is None:
         return values
-    with _reading(path):
+    with _naming(path):
         if depth == MOST_EXTENDED:
             raise CambiumError("`extends` leads round in a circle, or through too many files.")
-        return over(_read(path.parent / str(base), overrides, depth + 1), values)
+        beside = recipes.locate(path).parent / str(base)
+        shipped = not beside.exists() and str(base).startswith("recipes/")
+        return over(_read(Path(base) if shipped else beside, overrides, depth + 1), values)
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    if not path.is_file():
-        raise CambiumError(f"There is no config file {path}.")
-    if path.stat().st_size > MAX_BYTES:
-        raise CambiumError(f"{path} is larger than the limit for a config, 1 MiB.")
+def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:

@@ -11,6 +11,8 @@ from cambium.errors import CambiumError, suggestion
 
 log = logging.getLogger(__name__)
 
+MOST_STAGES = 5000  # a result has two tables of stages by stages
+
 
 def pilot_order(classes: Sequence[str], seed: int) -> list[str]:
     """NumPy's legacy generator, as in iCaRL, PyCIL and PILOT."""
@@ -44,10 +46,15 @@ def stage_sizes(
     classes: int, first: int | None, increment: int | None, explicit: Sequence[int] | None = None
 ) -> list[int]:
     """A remainder forms a smaller last stage."""
-    if explicit:
-        if sum(explicit) != classes:
-            raise CambiumError(f"The stage sizes add up to {sum(explicit)}, not {classes} classes.")
-        return list(explicit)
+    sizes = list(explicit or _even_sizes(classes, first, increment))
+    if sum(sizes) != classes:
+        raise CambiumError(f"The stage sizes add up to {sum(sizes)}, not {classes} classes.")
+    if len(sizes) > MOST_STAGES:
+        raise CambiumError(f"{len(sizes):,} stages are more than the limit of {MOST_STAGES:,}.")
+    return sizes
+
+
+def _even_sizes(classes: int, first: int | None, increment: int | None) -> list[int]:
     if first and first > classes:
         raise CambiumError(f"The first stage cannot have {first} classes: there are {classes}.")
     increment = increment or first or max(2, math.ceil(classes / 10))

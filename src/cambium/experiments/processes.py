@@ -1,4 +1,4 @@
-"""Starting the other processes of a run on several devices, and those of a sweep."""
+"""Starting the other processes of a run on several devices."""
 
 import os
 import sys
@@ -6,25 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from cambium.engine import distributed
 from cambium.engine.hardware import Hardware, listed_devices
 from cambium.errors import CambiumError
-
-
-@contextmanager
-def worker(threads: int) -> Iterator[Any]:
-    """An executor of one process. Unlike multiprocessing's, it does not rerun the user's script."""
-    from loky import ProcessPoolExecutor
-
-    executor = ProcessPoolExecutor(1, env={"OMP_NUM_THREADS": str(threads)})
-    try:
-        yield executor
-    finally:
-        executor.shutdown(kill_workers=True)
+from cambium.workers import workers
 
 
 @contextmanager
@@ -41,7 +29,7 @@ def on_devices(device: str, job: Callable[[], object]) -> Iterator[None]:
             threads = max(1, torch.get_num_threads() // len(devices))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-            others = [stack.enter_context(worker(threads)) for _ in devices[1:]]
+            others = [stack.enter_context(workers(1, threads)) for _ in devices[1:]]
             # One that cannot even load the job would leave the rest waiting for it.
             for loaded in [other.submit(callable, job) for other in others]:
                 if error := loaded.exception():

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from cambium import metrics
 from cambium.errors import CambiumError
 from cambium.metrics import Evaluation, Percent
+from cambium.store.documents import read_json
 
 FORMAT = 1
 
@@ -157,7 +158,7 @@ class Result(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            return cls.parse(json.loads(path.read_bytes()), path)
+            return cls.parse(read_json(path), path)
         except (ValueError, KeyError, TypeError) as error:
             raise CambiumError(f"{path} is not a Cambium result.") from error
 

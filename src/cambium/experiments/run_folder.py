@@ -16,11 +16,12 @@ from cambium.errors import CambiumError, some
 from cambium.experiments.results import Result, StageResult
 from cambium.model import Model
 from cambium.store import fingerprints, versions
-from cambium.store.files import exclusively, write_atomically
+from cambium.store.documents import read_json
+from cambium.store.files import exclusively, inside, write_atomically
 from cambium.store.spreadsheets import as_csv
 
 RESULTS, PREDICTIONS, PLOT, MODEL = "results.json", "predictions.csv", "accuracy.png", "model"
-CHECKPOINT = ".checkpoint"
+CHECKPOINT, BOARD = ".checkpoint", "tensorboard"
 
 
 def identity(settings: dict[str, Any]) -> str:
@@ -65,6 +66,8 @@ class RunFolder:
 
     def _claim(self, held: contextlib.ExitStack, overwrite: bool) -> None:
         held.enter_context(exclusively(self.path))
+        for name in (MODEL, CHECKPOINT, f"{CHECKPOINT}/{MODEL}", BOARD):
+            inside(self.path, name)
         if not overwrite:
             self._require_ours()
         versions.require_writable(self.path / MODEL)
@@ -119,8 +122,8 @@ class RunFolder:
         return progress is not None and progress.identity == self.identity
 
     def _read_progress(self) -> Progress | None:
-        with contextlib.suppress(OSError, ValueError):
-            return Progress.model_validate(json.loads(self._progress.read_bytes()))
+        with contextlib.suppress(CambiumError, OSError, ValueError):
+            return Progress.model_validate(read_json(self._progress))
         return None
 
     def _write_progress(self, stages: list[StageResult]) -> None:

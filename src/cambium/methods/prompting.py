@@ -79,12 +79,11 @@ class PoolMethod(Method):
         own = pool.slots(stage.index) if settings.stage_slots else None
 
         def choose(batch: Batch) -> Batch:
-            queries = self.engine.backbone.net(batch.pixels)
+            queries = torch.cat([*self.engine.in_pieces(self.engine.backbone.net, batch.pixels)])
             choices = pool.nearest(queries)
             if own:
-                choices = torch.arange(own.start, own.stop, device=queries.device).expand_as(
-                    choices
-                )
+                slots = torch.arange(own.start, own.stop, device=queries.device)
+                choices = slots.expand_as(choices)
             elif settings.batch_vote:
                 choices = vote(choices)
             return batch.with_extras(queries=queries, choices=choices)

@@ -10,9 +10,10 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cambium.data.stage import Stage
+from cambium.data.transfers import to_device
 from cambium.engine.accumulating import Loss, Named
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch, to_device
+from cambium.engine.loading import Batch
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Need, StreamMethod
 from cambium.methods.network import NetMethod
@@ -85,4 +86,5 @@ class ReplayMethod(NetMethod, StreamMethod):
 
 @lru_cache(64)
 def _part_weights(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.block_diag(*(torch.full((n, 1), sum(sizes) / n) for n in sizes)).to(device)
+    columns = (torch.full((size, 1), sum(sizes) / size) for size in sizes)
+    return to_device(torch.block_diag(*columns), device)

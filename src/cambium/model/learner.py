@@ -167,6 +167,7 @@ class Learner:
         classes = {names.key(name): name for name in self.classes}
         for name in wanted:
             classes.setdefault(names.key(name), name)
+        names.require_few_enough(len(classes))
         return list(classes.values())
 
     def _new_method(self, kind: type[Method], settings: Any) -> Method:

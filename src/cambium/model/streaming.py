@@ -8,8 +8,9 @@ import torch
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
+from cambium.data.transfers import to_device
 from cambium.engine.core import Engine, Loader, Preview
-from cambium.engine.loading import Batch, to_device
+from cambium.engine.loading import Batch
 from cambium.errors import UnsuitableError
 from cambium.methods.base import Method, StreamMethod
 from cambium.methods.statistical import StatisticalMethod

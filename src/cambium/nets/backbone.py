@@ -6,6 +6,7 @@ neither, so what is known about a backbone is remembered in the cache folder.
 
 import contextlib
 import copy
+import json
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from cambium.data.view import View
@@ -24,6 +25,7 @@ from cambium.nets.locating import Architecture, is_local, is_users_own, locate
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
+from cambium.store.documents import read_json
 
 Weights = Mapping[str, Tensor]
 
@@ -50,6 +52,22 @@ class _Remembered(BaseModel):
     description: Description
     path: Path
     stamp: tuple[int, ...]
+
+    @classmethod
+    def recalled(cls, memo: Path) -> Self | None:
+        """None if the memo is missing or damaged, or its weights' file has changed."""
+        with contextlib.suppress(CambiumError, OSError, ValueError, TypeError):
+            checksum, content = read_json(memo)
+            if checksum == fingerprints.of_json(content):
+                known = cls.model_validate(content)
+                return known if known.stamp == files.stamp(known.path) else None
+        return None
+
+    def write(self, memo: Path) -> None:
+        content = self.model_dump(mode="json")
+        with contextlib.suppress(OSError):  # a read-only cache only costs time
+            text = json.dumps([fingerprints.of_json(content), content])
+            files.write_atomically(memo, text.encode())
 
     def read(self) -> Weights:
         from cambium.nets.building import read_weights
@@ -78,15 +96,10 @@ class Backbone:
         local = is_local(name) or weights is not None
         request = [name, weights and str(weights.resolve()), size, version("timm")]
         memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
-        with contextlib.suppress(OSError, ValidationError):
-            known = _Remembered.model_validate_json(memo.read_bytes())
-            # A folder's config.json, like a user's code, may change without the weights.
-            if not (is_local(name) or is_users_own(name)) and known.stamp == files.stamp(
-                known.path
-            ):
-                return cls(
-                    known.description, cache(lambda: _owned(known.read())) if local else known.read
-                )
+        # A folder's config.json, like a user's code, may change without the weights.
+        if not (is_local(name) or is_users_own(name)) and (known := _Remembered.recalled(memo)):
+            read = cache(lambda: _owned(known.read())) if local else known.read
+            return cls(known.description, read)
         from cambium.nets.building import read_weights
 
         architecture, path = locate(name, weights)
@@ -97,8 +110,7 @@ class Backbone:
         known = _Remembered(description=built.description, path=path, stamp=stamp)
         if not local:  # local weights stay in memory: saving must not depend on their file
             built.weights = known.read
-        with contextlib.suppress(OSError):  # a read-only cache only costs time
-            files.write_atomically(memo, known.model_dump_json().encode())
+        known.write(memo)
         return built
 
     @classmethod

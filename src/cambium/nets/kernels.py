@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 VERSION = 1  # part of every cache key: raise it when features change by more than rounding
 PACKED_ROWS = 1024  # the number of tokens that oneDNN lays the weights out for
+SAFE_SUM = 1e25  # of exponentials: values and gradients still fit beside it in the range of a float
 
 _dtype: ContextVar[torch.dtype] = ContextVar("dtype", default=torch.float32)
 
@@ -58,20 +59,25 @@ def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b for float32 matrices. On AMD, oneDNN is far faster than MKL; it has no gradient."""
+    """a @ b. For float32 torch calls MKL, which on AMD is far slower than oneDNN."""
     plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
     plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
-    if plain or not (a.numel() and b.numel()):
+    if plain or a.dtype != torch.float32 or not (a.numel() and b.numel()):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q kᵀ / √d) v over (batch, heads, tokens, d)."""
-    # In bf16 on a CPU, two oneDNN products take a third of the fused kernel's time.
-    if q.dtype == torch.bfloat16 and q.device.type == "cpu":
-        return plain_attention(q, k, v)
-    return F.scaled_dot_product_attention(q, k, v)
+    if q.dtype != torch.bfloat16 or not q.is_cpu:
+        return F.scaled_dot_product_attention(q, k, v)
+    # Here two products take half of the fused kernel's time, and a bare exp a third of softmax's.
+    # A row of scores has the mean 0, so it seldom needs its maximum taken off.
+    weights = _scores(q, k).exp_()
+    sums = weights.sum(-1, keepdim=True)
+    if all(1 / SAFE_SUM < extreme < SAFE_SUM for extreme in sums.detach().aminmax()):
+        return (weights @ v) / sums
+    return plain_attention(q, k, v)
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -79,10 +85,14 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def attention_weights(q: Tensor, k: Tensor) -> Tensor:
+    return _scores(q, k).softmax(-1)
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
     # Softmax ignores a shift of the keys, and centred keys give small scores that bf16 holds well.
-    k = k.contiguous()
-    centred = k - k.mean(-2, keepdim=True).detach()
-    return ((q * q.shape[-1] ** -0.5) @ centred.transpose(-1, -2)).softmax(-1)
+    k = k.clone(memory_format=torch.contiguous_format)
+    k = k.sub_(k.detach().mean(-2, keepdim=True)).mul_(q.shape[-1] ** -0.5)
+    return q @ k.transpose(-1, -2)
 
 
 @cache
@@ -99,10 +109,14 @@ def stamp(tensor: Tensor) -> tuple[object, ...]:
 
 
 class _Packed:
-    """A weight in oneDNN's blocked layout. Derived, so never saved or copied."""
+    """A weight as oneDNN reads it fastest. Derived, so never saved or copied.
+
+    One that is being trained is only converted: a blocked layout would not repay itself in a step.
+    """
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        self.stamp, self.dtype, self.source = stamp(weight), dtype, weight.detach()
+        self.stamp, self.source = _packing_stamp(weight, dtype), weight.detach()
+        self.dtype, self._frozen = dtype, not weight.requires_grad
         self._weight = self._pack(self.source.to(dtype))
         self._transposed: Tensor | None = None
 
@@ -112,12 +126,15 @@ class _Packed:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, bias, fused, [], algorithm)
 
     def backward(self, gradient: Tensor) -> Tensor:
+        if not self._frozen:
+            return product(gradient, self._weight)
         if self._transposed is None:
             self._transposed = self._pack(self.source.to(self.dtype).T)
         return torch.ops.mkldnn._linear_pointwise(gradient, self._transposed, None, "none", [], "")
 
-    @staticmethod
-    def _pack(weight: Tensor) -> Tensor:
+    def _pack(self, weight: Tensor) -> Tensor:
+        if not self._frozen:
+            return weight
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
 
 
@@ -139,7 +156,7 @@ class _Linear(torch.autograd.Function):
         rows = gradient.flatten(0, -2)
         return (
             ctx.packed.backward(gradient) if for_x else None,
-            rows.T @ x.flatten(0, -2) if for_weight else None,
+            product(rows.T, x.flatten(0, -2)) if for_weight else None,
             rows.sum(0) if for_bias else None,
             None,
         )
@@ -148,8 +165,12 @@ class _Linear(torch.autograd.Function):
 _packs: weakref.WeakKeyDictionary[nn.Linear, _Packed] = weakref.WeakKeyDictionary()
 
 
+def _packing_stamp(weight: Tensor, dtype: torch.dtype) -> object:
+    return stamp(weight), weight.requires_grad, dtype
+
+
 def _packed(layer: nn.Linear, dtype: torch.dtype) -> _Packed:
     packed = _packs.get(layer)
-    if packed is None or packed.dtype != dtype or packed.stamp != stamp(layer.weight):
+    if packed is None or packed.stamp != _packing_stamp(layer.weight, dtype):
         packed = _packs[layer] = _Packed(layer.weight, dtype)
     return packed

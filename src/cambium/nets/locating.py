@@ -1,6 +1,5 @@
 """From what a user calls a backbone to an architecture and a file of weights."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cambium.data.view import View
 from cambium.errors import CambiumError, suggestion
+from cambium.store.documents import read_json
 
 HUB_PREFIX, TORCHVISION_PREFIX = "hf-hub:", "torchvision:"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -119,7 +119,7 @@ def _from_torchvision(name: str) -> Architecture:
 
 def _from_config(path: Path) -> Architecture:
     try:
-        config = json.loads(path.read_bytes())
+        config = read_json(path)
         found, defaults = registered(config["architecture"])
         return Architecture(
             name=found.name.partition(".")[0],

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from cambium.engine.randomness import Dropout
 from cambium.errors import UnsuitableError
 from cambium.nets.backbone import Backbone
 from cambium.nets.insertions import BlockInsertions, Insertions, Projection, Site
@@ -50,7 +51,7 @@ class Adapter(nn.Module):
     def __init__(self, width: int, bottleneck: int, scale: float, dropout: float) -> None:
         super().__init__()
         self.down, self.up = nn.Linear(width, bottleneck), nn.Linear(bottleneck, width)
-        self.dropout, self.scale = nn.Dropout(dropout), scale
+        self.dropout, self.scale = Dropout(dropout), scale
         for parameter in (self.down.bias, self.up.weight, self.up.bias):
             nn.init.zeros_(parameter)
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cambium.data.transfers import to_device
+
 Distance = Literal["mse", "l1"]
 
 
@@ -15,7 +17,7 @@ def among(logits: Tensor, classes: Sequence[int]) -> Tensor:
     """The logits, with all other classes ruled out."""
     mask = torch.full((logits.shape[1],), -torch.inf)
     mask[list(classes)] = 0
-    return logits + mask.to(logits.device, non_blocking=True)
+    return logits + to_device(mask, logits.device)
 
 
 def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:

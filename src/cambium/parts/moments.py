@@ -33,7 +33,7 @@ def token_moments(
 
         def record(key: Key, tokens: Tensor) -> Tensor:
             x = tokens.flatten(0, 1).float()
-            with torch.autocast(x.device.type, enabled=False):
+            with kernels.computing_in(torch.float32), kernels.autocast(x.device):
                 squares = kernels.product(x.T.contiguous(), x)
             sums[key] = (x.sum(0) / tokens.shape[1], squares / tokens.shape[1])
             return tokens

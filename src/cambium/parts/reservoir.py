@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cambium.engine.loading import to_device
+from cambium.data.transfers import to_device
 from cambium.engine.state import VariableState, padded_like
 
 Policy = Literal["reservoir", "balanced"]
@@ -53,7 +53,8 @@ class Reservoir(VariableState):
             if len(latest) == 1:  # a stream's usual case, at a fifth of the cost
                 store[next(iter(latest))] = values[next(iter(latest.values()))]
             else:
-                store[np.array(list(latest))] = values[np.array(list(latest.values()))]
+                places, rows = to_device(torch.tensor([*latest.items()]), store.device).unbind(1)
+                store.index_copy_(0, places, values.index_select(0, rows))
 
     def sample(self, count: int, rng: np.random.Generator) -> dict[str, Tensor]:
         """At most `count` different items."""

@@ -13,6 +13,7 @@ from cambium.experiments.ultrametric import outputs, records, scores
 from cambium.experiments.ultrametric.options import Options, Plotting
 from cambium.experiments.ultrametric.scores import Profile
 from cambium.report import tables, timescales
+from cambium.store.files import inside
 
 PLOTS = "plots"
 
@@ -55,13 +56,14 @@ def _plot(root: Path, options: Plotting, only: str | None) -> list[Report]:
     several_depths = len({str(run.parameters.get("Tree Depth")) for run in found}) > 1
     families = scores.profiles(run for run in found if several_depths or only in (None, run.family))
     reports = [
-        Report(families[name], root / PLOTS / name) for name in ([only] if only else families)
+        Report(families[name], inside(root, Path(PLOTS, name)))
+        for name in ([only] if only else families)
     ]
     for report in reports:
         outputs.save(report.folder / "scores.json", list(map(_plain, report.profiles)))
         timescales.save_all(report.profiles, options, report.folder)
     if several_depths:
-        timescales.save_depths(families, options.score, root / PLOTS / "depths.png")
+        timescales.save_depths(families, options.score, inside(root, PLOTS) / "depths.png")
     return reports
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cambium import metrics
-from cambium.data import names
+from cambium.data import duplicates, names
 from cambium.data.images import ImageSet
 from cambium.data.reading import read
 from cambium.errors import CambiumError, some
@@ -44,6 +44,7 @@ class Holdout:
     def __init__(self, model: Model, data: Any, skip_unreadable: bool = False) -> None:
         train, test = read(data)
         (self.images,), _ = model.engine.screen(test or train, skip=skip_unreadable)
+        duplicates.under_several_labels(self.images)
 
     def truth(self, model: Model) -> np.ndarray:
         """Each photo's label in the model, former names included; -1 for a class that it lacks."""

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from cambium.errors import CambiumError
 
-PARTIAL = ".partial"
+PARTIAL, LOCK = ".partial", ".lock"
 
 
 def cache_folder() -> Path:
@@ -22,6 +22,13 @@ def cache_folder() -> Path:
 def is_hidden(path: Path, root: Path) -> bool:
     """Whether it, or a folder between `root` and it, has a name that begins with a dot."""
     return any(part.startswith(".") for part in path.relative_to(root).parts)
+
+
+def inside(folder: Path, name: str | Path) -> Path:
+    """A place to write to, or through. In a stranger's folder it might be a link to elsewhere."""
+    if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
+        raise CambiumError(f"{folder / name} is a link out of its folder. Remove it.")
+    return folder / name
 
 
 def stamp(path: Path) -> tuple[int, ...]:
@@ -58,7 +65,7 @@ def exclusively(folder: Path) -> Iterator[None]:
         raise CambiumError(f"{folder} is a file; results go into a folder.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
+        lock = FileLock(inside(folder, LOCK)).acquire(timeout=0)
     except Timeout:
         raise CambiumError(f"Another run is writing to {folder}.") from None
     with lock:

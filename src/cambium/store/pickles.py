@@ -1,8 +1,11 @@
 """Reading other programs' pickles without running what they name."""
 
+import io
 import pickle
 from pathlib import Path
 from typing import Any
+
+from cambium.store.documents import read_bytes
 
 ARRAY_PARTS = {
     ("numpy", "ndarray"),
@@ -23,5 +26,4 @@ class _ArraysOnly(pickle.Unpickler):
 
 def load_plain(path: Path) -> Any:
     """Builds only arrays and plain data. A damaged file can raise any type of error."""
-    with path.open("rb") as file:
-        return _ArraysOnly(file, encoding="latin1").load()
+    return _ArraysOnly(io.BytesIO(read_bytes(path)), encoding="latin1").load()

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from filelock import FileLock
-from pydantic import AwareDatetime, BaseModel, StringConstraints, ValidationError
+from pydantic import AwareDatetime, BaseModel, StringConstraints
 
 from cambium.errors import CambiumError, DamagedError
 from cambium.store import chunks, fingerprints
 from cambium.store.chunks import Chunk
-from cambium.store.files import PARTIAL, sync_folder, write_atomically
+from cambium.store.documents import read_json
+from cambium.store.files import LOCK, PARTIAL, inside, sync_folder, write_atomically
 
 FORMAT = 2
 KEPT_VERSIONS = 5
-LOCK = ".lock"
 MANIFESTS = "[0-9]" * 6 + "*.json"
 
 
@@ -131,7 +131,7 @@ def read(folder: Path, version: int | None = None, without: Container[str] = ())
 def read_manifest(folder: Path, number: int) -> Manifest:
     path = _manifest_path(folder, number)
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
         if content["format"] > FORMAT:
             raise CambiumError(
                 f"{path} has format {content['format']}, and this release of Cambium reads up to "
@@ -140,7 +140,7 @@ def read_manifest(folder: Path, number: int) -> Manifest:
         if content.pop("checksum") != fingerprints.of_json(content):
             raise ValueError
         return Manifest.model_validate(content)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, ValidationError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedError(path) from error
 
 
@@ -166,8 +166,8 @@ def require_writable(folder: Path) -> None:
         visible = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
         if visible - {"versions", "chunks"}:
             raise CambiumError(f"{folder} holds other files and no model. Choose a new folder.")
-    if links := [name for name in ("versions", "chunks", LOCK) if (folder / name).is_symlink()]:
-        raise CambiumError(f"{folder / links[0]} is a link; a model keeps to its own folder.")
+    for name in ("versions", "chunks", LOCK):
+        inside(folder, name)
 
 
 def _manifest_path(folder: Path, number: int) -> Path:

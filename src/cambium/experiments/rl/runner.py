@@ -1,7 +1,6 @@
 """An agent's benchmark: learn task by task, and after each test on them all."""
 
 import contextlib
-import json
 import logging
 import os
 import time
@@ -25,6 +24,7 @@ from cambium.experiments.rl.spaces import Spaces
 from cambium.experiments.rl.tasks import Task
 from cambium.experiments.run_folder import RESULTS
 from cambium.store import fingerprints
+from cambium.store.documents import read_json
 from cambium.store.files import exclusively, write_atomically
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,7 @@ def _claimed(out: Path | None, identity: str, overwrite: bool) -> Iterator[Progr
         progress = None
         owners = {name: "" for name in (CHECKPOINT, RESULTS, AGENT) if (out / name).exists()}
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            owners[RESULTS] = json.loads((out / RESULTS).read_bytes())["settings"]["identity"]
+            owners[RESULTS] = read_json(out / RESULTS)["settings"]["identity"]
         with contextlib.suppress(CambiumError, ValueError, KeyError, safetensors.SafetensorError):
             progress = Progress.model_validate_json(notes_of(out / CHECKPOINT)["progress"])
             owners[CHECKPOINT] = progress.identity

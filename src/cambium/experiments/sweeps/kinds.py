@@ -17,6 +17,7 @@ from cambium.methods import registry
 from cambium.model.options import Runtime
 from cambium.nets import scratch
 from cambium.nets.backbone import Backbone
+from cambium.store.files import inside
 
 Values = dict[str, Any]
 
@@ -77,7 +78,9 @@ class Images(Kind):
 
     def execute(self, values: Values, folder: Path) -> dict[str, float | None]:
         runs = configs.one_per_seed(*_split(values | {"out": folder}))
-        (result,) = runner.execute(runs, None, self._images(runs[0]), folder.parent / ".encoding")
+        (result,) = runner.execute(
+            runs, None, self._images(runs[0]), inside(folder.parent, ".encoding")
+        )
         return result.model_dump(include={"final_accuracy", "average_accuracy"})
 
     def held_out(self, share: float, seeds: list[int]) -> Values:

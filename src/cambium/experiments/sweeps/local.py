@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from cambium.experiments.processes import worker
 from cambium.experiments.sweeps.kinds import KINDS
 from cambium.experiments.sweeps.plan import Job
 from cambium.experiments.sweeps.work import Outcome, work
+from cambium.workers import workers
 
 
-def run(jobs: Sequence[Job], workers: int, devices: Sequence[str]) -> Iterator[Outcome]:
+def run(jobs: Sequence[Job], at_a_time: int, devices: Sequence[str]) -> Iterator[Outcome]:
     """The workers share the cores, and take the devices in turn."""
-    waiting, count = deque(jobs), min(len(jobs), max(workers, len(devices)))
+    waiting, count = deque(jobs), min(len(jobs), max(at_a_time, len(devices)))
     running: dict[Future[Outcome], tuple[Job, Any, str | None]] = {}
     with ExitStack() as stack:
 
         def start(executor: Any, device: str | None) -> None:
             job, threads = waiting.popleft(), max(1, torch.get_num_threads() // count)
-            executor = executor or stack.enter_context(worker(threads))
+            executor = executor or stack.enter_context(workers(1, threads))
             if device:
                 job = replace(job, values=job.values | KINDS[job.kind].placed(device))
             running[executor.submit(_quietly, job)] = job, executor, device

@@ -11,7 +11,7 @@ from cambium.experiments.sweeps import local
 from cambium.experiments.sweeps.kinds import IMAGES
 from cambium.experiments.sweeps.plan import Job, Plan, Setting
 from cambium.experiments.sweeps.work import Outcome, skipped
-from cambium.store.files import write_atomically
+from cambium.store.files import inside, write_atomically
 
 CHOICES = "choices.json"
 
@@ -83,7 +83,7 @@ def _outcomes(jobs: list[Job], plan: Plan, on_slurm: bool) -> Iterator[Outcome]:
     if left and on_slurm:
         from cambium.experiments.sweeps import slurm
 
-        yield from slurm.run(left, plan.own.slurm, plan.out / ".slurm")
+        yield from slurm.run(left, plan.own.slurm, inside(plan.out, ".slurm"))
     elif left:
         yield from local.run(left, plan.own.jobs, plan.own.devices)
 

@@ -17,7 +17,8 @@ from cambium.experiments.run_folder import RESULTS
 from cambium.experiments.sweeps.kinds import KINDS
 from cambium.experiments.sweeps.plan import Job
 from cambium.store import fingerprints
-from cambium.store.files import exclusively, write_atomically
+from cambium.store.documents import read_json
+from cambium.store.files import exclusively, inside, write_atomically
 
 STATE, LOG, SUPERSEDED = ".sweep.json", "log.txt", ".superseded"
 
@@ -42,12 +43,13 @@ def skipped(job: Job) -> Outcome | None:
 def work(job: Job) -> Outcome:
     folder = job.folder
     try:
-        with exclusively(folder.parent / ".locks" / folder.name):
+        inside(job.out, folder.relative_to(job.out))
+        with exclusively(inside(folder.parent, f".locks/{folder.name}")):
             identity = _identity(job)
             if folder.exists() and _state(folder)[0] != identity:
                 _set_aside(folder)
             write_atomically(folder / STATE, json.dumps([identity, None]).encode())
-            with _logging_to(folder / LOG):
+            with _logging_to(inside(folder, LOG)):
                 _forget_peak_memory()
                 scores = KINDS[job.kind].execute(job.values | {"progress": False}, folder)
             write_atomically(folder / STATE, json.dumps([identity, scores]).encode())
@@ -65,8 +67,8 @@ def _identity(job: Job) -> str:
 
 def _state(folder: Path) -> tuple[str | None, dict[str, float | None] | None]:
     """The identity of the run in the folder, and its scores once it has finished."""
-    with suppress(OSError, ValueError, TypeError):
-        identity, scores = json.loads((folder / STATE).read_bytes())
+    with suppress(CambiumError, OSError, ValueError, TypeError):
+        identity, scores = read_json(folder / STATE)
         lost = scores and not (folder / RESULTS).exists()
         return identity, None if lost else scores
     return None, None
@@ -74,7 +76,7 @@ def _state(folder: Path) -> tuple[str | None, dict[str, float | None] | None]:
 
 def _set_aside(folder: Path) -> None:
     """An outdated result is kept, where no report finds it."""
-    (folder.parent / SUPERSEDED).mkdir(exist_ok=True)
+    inside(folder.parent, SUPERSEDED).mkdir(exist_ok=True)
     folder.rename(folder.parent / SUPERSEDED / f"{folder.name}-{time.time_ns()}")
 
 
@@ -99,4 +101,4 @@ def _forget_peak_memory() -> None:
     """A worker serves many runs, and each records its own peak. Only Linux can do this."""
     if sys.platform == "linux":
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_bytes(b"5")

@@ -15,6 +15,7 @@ from cambium.errors import CambiumError
 from cambium.experiments.ultrametric import outputs
 from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.records import FORMAT, OWN_LABELS, RUN
+from cambium.store.documents import read_array, read_bytes
 from cambium.store.files import write_atomically
 
 UNTESTED = -1
@@ -53,14 +54,14 @@ class Folder:
     def tensors(self, name: str) -> Named | None:
         path = self.path / f"{name}.safetensors"
         with self.reading():
-            return safetensors.torch.load(path.read_bytes()) if path.exists() else None
+            return safetensors.torch.load(read_bytes(path)) if path.exists() else None
 
     def predictions(self, block: int, shape: tuple[int, int]) -> np.ndarray:
         """(evaluations + 1, test examples)."""
         path = self.path / f"predictions_{block}.npy"
         with self.reading():
             return (
-                np.load(path).reshape(shape)
+                read_array(path).reshape(shape)
                 if path.exists()
                 else np.full(shape, UNTESTED, np.int16)
             )

@@ -13,7 +13,7 @@ import numpy as np
 from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.options import Options
 from cambium.experiments.ultrametric.protocol import ORIGINAL, Protocol, Replica
-from cambium.store.files import write_atomically
+from cambium.store.files import inside, write_atomically
 
 PARAMETERS, LABELS = "parameters.json", "train_labels_orig.pickle"
 ORIGINAL_ACCURACY, SHUFFLED_ACCURACY = "var_original_accuracy.npy", "var_shuffle_accuracy.npy"
@@ -39,7 +39,8 @@ def folder_for(options: Options, examples: Examples, learner: str, mark: str) ->
         "_".join(part for part, applies in parts.items() if applies),
     )
     start = f"T{temperature(options):.3f}_Memory{options.memory_sz}"
-    return next(parent.glob(f"*_{mark}"), parent / f"{start}_{date.today():%y%m%d}_{mark}")
+    folder = next(parent.glob(f"*_{mark}"), parent / f"{start}_{date.today():%y%m%d}_{mark}")
+    return inside(options.out, folder.relative_to(options.out))
 
 
 def temperature(options: Options) -> float:
@@ -107,7 +108,7 @@ def write(
     accuracy = _balanced(predictions == examples.test.labels, examples)
     files[ORIGINAL_ACCURACY if original else SHUFFLED_ACCURACY] = np.column_stack([accuracy, times])
     for name, content in files.items():
-        save((folder if original else folder / f"shuffle_{block}") / name, content)
+        save((folder if original else inside(folder, f"shuffle_{block}")) / name, content)
 
 
 def save(path: Path, content: Any) -> None:

@@ -1,6 +1,5 @@
 """Finished runs as they lie on disk, ours and the authors' program's. No pickle runs any code."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from cambium.experiments.ultrametric.outputs import (
     SHUFFLED_ACCURACY,
 )
 from cambium.store import fingerprints
+from cambium.store.documents import read_array, read_json
 from cambium.store.files import is_hidden
 from cambium.store.pickles import load_plain
 
@@ -55,7 +55,7 @@ class Record:
 def read_labels(folder: Path, leaves: int) -> np.ndarray:
     path = folder / OWN_LABELS if (folder / OWN_LABELS).exists() else folder / LABELS
     try:
-        labels = np.array(np.load(path) if path.suffix == ".npy" else load_plain(path), np.int64)
+        labels = np.array(read_array(path) if path.suffix == ".npy" else load_plain(path), np.int64)
         if labels.ndim != 1 or not 0 <= labels.min() <= labels.max() < leaves:
             raise ValueError(f"it is no list of labels below {leaves}")
     except Exception as error:  # a damaged pickle can raise any type
@@ -66,7 +66,7 @@ def read_labels(folder: Path, leaves: int) -> np.ndarray:
 def read_facts(folder: Path) -> dict[str, Any]:
     """The content of `run.json`."""
     try:
-        facts = json.loads((folder / RUN).read_bytes())
+        facts = read_json(folder / RUN)
         if facts["format"] > FORMAT:
             raise CambiumError(f"{folder} has format {facts['format']}. Upgrade Cambium.")
         defining = Stream.model_fields | Learning.model_fields
@@ -94,16 +94,14 @@ def find(root: Path) -> list[Record]:
 def read(folder: Path) -> Record:
     try:
         named = folder / PARAMETERS
-        parameters = json.loads(
-            (named if named.exists() else folder / "distribution.json").read_bytes()
-        )
-        original = np.load(folder / ORIGINAL_ACCURACY).astype(float)
+        parameters = read_json(named if named.exists() else folder / "distribution.json")
+        original = read_array(folder / ORIGINAL_ACCURACY).astype(float)
         accuracy = {0: original[:, 0]}
         for file in folder.glob(f"shuffle_*/{SHUFFLED_ACCURACY}"):
             block = int(file.parent.name.removeprefix("shuffle_"))
-            accuracy[block] = np.load(file).astype(float).reshape(original.shape)[:, 0]
+            accuracy[block] = read_array(file).astype(float).reshape(original.shape)[:, 0]
         return _described(folder, parameters, original[:, 1], dict(sorted(accuracy.items())))
-    except (OSError, ValueError, KeyError, TypeError, IndexError, EOFError) as error:
+    except (OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
         raise CambiumError(f"The run in {folder} cannot be read ({error!r}).") from error
 
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -20,7 +21,8 @@ from cambium.report import figures
 from cambium.report.comparison import accuracies, drawing, insides, runs
 from cambium.report.comparison.grouping import Comparison, Row, comparisons
 from cambium.report.comparison.table import Table
-from cambium.store.files import write_atomically
+from cambium.store.files import inside, write_atomically
+from cambium.workers import workers
 
 PAGE = "report.html"
 DPI = 250
@@ -64,7 +66,9 @@ def write_report(
     sections = []
     for number, table in enumerate(tables, 1):
         name = re.sub(r"[^a-z0-9]+", "-", table.title.lower())[:60].strip("-")
-        sections.append(Section(table.title, Path(out) / f"{number}-{name}", table.markdown()))
+        sections.append(
+            Section(table.title, inside(Path(out), f"{number}-{name}"), table.markdown())
+        )
         for suffix, text in (
             ("md", table.markdown()),
             ("tex", table.latex()),
@@ -77,8 +81,8 @@ def write_report(
         for draw in FIGURES.values()
     ]
     many = sum(len(each.rows[: drawing.MOST_ROWS]) + 5 for each in found) > PARALLEL_ROWS
-    mapping = loky.get_reusable_executor(min(loky.cpu_count(), 8)).map if many else map
-    drawn = iter(list(mapping(_draw, *zip(*work, strict=True))))
+    with workers(min(loky.cpu_count(), 8), threads=1) if many else nullcontext() as pool:
+        drawn = iter(list((pool.map if pool else map)(_draw, *zip(*work, strict=True))))
     shown = [
         [
             (title, inspect.getdoc(draw), svg)

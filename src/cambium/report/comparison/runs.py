@@ -1,7 +1,6 @@
 """Finished runs of either track, as a comparison needs them."""
 
 import json
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import Any
 
 from cambium.errors import CambiumError
 from cambium.experiments.results import Result
+from cambium.experiments.run_folder import RESULTS
+from cambium.store.documents import read_json
 from cambium.store.files import is_hidden
-
-log = logging.getLogger(__name__)
-
-RESULTS = "results.json"
 
 
 @dataclass(frozen=True)
@@ -56,11 +53,11 @@ def find(folders: Iterable[Path]) -> list[Run]:
 
 def _read(path: Path) -> Run:
     try:
-        content = json.loads(path.read_bytes())
+        content = read_json(path)
         if content.get("track") == "reinforcement":
             return _of_agent(content, path.parent)
         return _of_images(Result.parse(content, path))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
         raise CambiumError(f"{path} is not a Cambium result.") from error
 
 
