@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 from dataclasses import dataclass
 
@@ -56,6 +57,7 @@ def cut_the_network():
             raise OSError(101, "Network is unreachable")
 
     sys.addaudithook(refuse)
+    time.sleep = lambda seconds: None  # the hub's client retries for half a minute
 
 
 def protect_the_cache():

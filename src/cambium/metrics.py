@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Evaluation:
     task_accuracy: Percent
     by_stage: list[Percent]
     per_class: list[Percent]
-    stage_confusion: list[list[int]]
+    stage_confusion: np.ndarray
     """Counts: the stage of the true class by the stage of the predicted one."""
 
 
@@ -34,32 +35,59 @@ def stage_of_classes(totals: Sequence[int]) -> np.ndarray:
     return np.searchsorted(totals, np.arange(totals[-1]), side="right")
 
 
+class Answers(NamedTuple):
+    """All that the metrics need of each image's scores."""
+
+    predicted: np.ndarray
+    in_top_5: np.ndarray
+    right_in_stage: np.ndarray
+
+    @classmethod
+    def of(cls, scores: np.ndarray, labels: np.ndarray, totals: Sequence[int]) -> Self:
+        """`scores` is (images, classes). Equal scores rank by label, as in argmax."""
+        predicted, own = scores.argmax(1), scores[np.arange(len(labels)), labels]
+        in_top_5 = (own > -np.inf) & (np.count_nonzero(scores > own[:, None], 1) < 5)
+        near = np.flatnonzero(in_top_5 & (predicted != labels))  # where a tie may decide
+        earlier = np.arange(scores.shape[1]) < labels[near, None]
+        ahead = np.where(earlier, scores[near] >= own[near, None], scores[near] > own[near, None])
+        in_top_5[near] = ahead.sum(1) < 5
+        edges = np.array([0, *totals, scores.shape[1]])
+        stage = np.searchsorted(totals, labels, side="right")
+        first, last = edges[stage, None], edges[stage + 1, None] - 1
+        columns = np.minimum(first + np.arange((last - first).max(initial=0) + 1), last)
+        in_stage = first[:, 0] + np.take_along_axis(scores, columns, 1).argmax(1)
+        return cls(predicted, in_top_5, in_stage == labels)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> Self:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 def evaluate(
-    scores: np.ndarray, labels: np.ndarray, totals: Sequence[int], domains: np.ndarray | None = None
+    answers: Answers,
+    labels: np.ndarray,
+    classes: int,
+    totals: Sequence[int],
+    domains: np.ndarray | None = None,
 ) -> Evaluation:
-    """`scores` is (images, classes). An image's stage is its class's, unless `domains` has it."""
-    stages, classes = len(totals), scores.shape[1]
-    predicted = scores.argmax(1)
+    """An image's stage is its class's, unless `domains` has it."""
+    stages, (predicted, in_top_5, right_in_stage) = len(totals), answers
     right = predicted == labels
-    # Equal scores rank by label, as in argmax.
-    own = scores[np.arange(len(labels)), labels][:, None]
-    beaten_by = (scores > own) | ((scores == own) & (np.arange(classes) < labels[:, None]))
     if domains is None:
         stage_of = np.searchsorted(totals, np.arange(classes), side="right")
         true_stage, predicted_stage = stage_of[labels], stage_of[predicted]
-        right_in_stage = ~(beaten_by & (stage_of == true_stage[:, None])).any(1)
         strayed = percent(true_stage != predicted_stage)
         # Across blurred boundaries, a class of a later stage can be predicted already.
         pairs = np.bincount(
             true_stage * (stages + 1) + predicted_stage, minlength=stages**2 + stages
         )
-        confusion = pairs.reshape(stages, -1)[:, :stages].tolist()
+        confusion = pairs.reshape(stages, -1)[:, :stages]
     else:
-        true_stage, right_in_stage, strayed, confusion = domains, right, None, []
+        true_stage, right_in_stage, strayed, confusion = domains, right, None, np.zeros((0, 0))
     per_class = _grouped(right, labels, classes)
     return Evaluation(
         top1=percent(right),
-        top5=percent((beaten_by.sum(1) < 5) & (own[:, 0] > -np.inf)),
+        top5=percent(in_top_5),
         per_class_mean=mean(per_class),
         old=percent(right[true_stage < stages - 1]),
         new=percent(right[true_stage == stages - 1]),

@@ -2,15 +2,19 @@ import copy
 
 import pytest
 import torch
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.func import functional_call, jacrev
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 from cambium.engine.accumulating import Gradients
 from cambium.engine.loading import Batch
+from cambium.nets.vit import ViT
 from cambium.parts.anchors import Anchor
 from cambium.parts.importance import importances, log_likelihoods
 from cambium.parts.paths import Path
+from cambium.parts.uses import Uses
 
 
 def twice():
@@ -32,6 +36,25 @@ BODIES = {
 }
 
 
+def as_image(*layers):
+    return [nn.Linear(4, 3 * 16), nn.Unflatten(1, (3, 4, 4)), *layers]
+
+
+def vit():
+    shape = {"img_size": 4, "patch_size": 2, "embed_dim": 4, "depth": 2, "num_heads": 2}
+    return as_image(ViT(VisionTransformer(**shape, num_classes=0, init_values=0.5)))
+
+
+def convolutions(groups):
+    first, norm = nn.Conv2d(3, 6, 3, 2, 1, groups=groups), nn.BatchNorm2d(6)
+    norm.running_mean.normal_()
+    last = [nn.GroupNorm(2, 6), nn.Conv2d(6, 4, 2, bias=False), nn.Flatten()]
+    return as_image(first, norm, nn.ReLU(inplace=True), *last)
+
+
+BODIES |= {"vit": vit, "resnet": lambda: convolutions(1), "grouped": lambda: convolutions(3)}
+
+
 def example(body):
     net = nn.Sequential(*BODIES[body](), nn.Linear(4, 3))
     return net, Batch(torch.randn(6, 4), torch.tensor([0, 1, 2, 2, 1, 0]))
@@ -39,10 +62,18 @@ def example(body):
 
 def jacobians(net, function, inputs):
     net = copy.deepcopy(net).eval()
-    found = jacrev(lambda p: function(functional_call(net, p, inputs)))(
-        dict(net.named_parameters())
-    )
-    return found
+    with sdpa_kernel(SDPBackend.MATH), torch.device("cpu"):  # under a mode, plain operators
+        return jacrev(lambda p: function(functional_call(net, p, inputs)))(
+            dict(net.named_parameters())
+        )
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_usual_nets_need_one_backward_pass_for_a_batch(body):
+    net, data = example(body)
+    with Uses(dict(net.named_parameters()), len(data)) as uses:
+        net.eval()(data.pixels)
+    assert uses.understood == (body not in ("used twice", "convolution", "grouped"))
 
 
 @pytest.mark.parametrize("body", BODIES)

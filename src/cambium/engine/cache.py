@@ -10,7 +10,7 @@ import logging
 import os
 import time
 import zlib
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -104,6 +104,14 @@ class FeatureTable:
             except OSError as error:
                 self._writable = False
                 log.warning("Features are not being cached: %s", error)
+
+    def release(self, ids: Sequence[bytes]) -> None:
+        """Forgets the large chunks that hold nothing else."""
+        places = Counter(place[0] for place in map(self._where.get, set(ids)) if place)
+        for name, count in places.items():
+            if count == len(self._members[name]) >= SMALL_ROWS:
+                self._loaded.pop(name, None)
+                self._forget(name)
 
     def _take_small_chunks(self) -> list[str]:
         """Once there are many, their rows wait to be written again."""

@@ -121,6 +121,11 @@ class Features:
             features[torch.from_numpy(np.array(positions))] = rows
         return features
 
+    def release(self, images: ImageSet) -> None:
+        """Frees the memory of features that will not be asked for again. The disk keeps them."""
+        for table in self._pretrained.values():
+            table.release(images.ids)
+
     @contextmanager
     def forgetting(self) -> Iterator[None]:
         """For images that will not come again: the tables would grow with an endless stream."""

@@ -4,7 +4,6 @@ import logging
 import time
 from collections import Counter
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
-from torch import Tensor
 from torch.nn import functional as F
 
 import cambium
-from cambium import metrics, progress
+from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
 from cambium.engine import distributed
@@ -24,13 +22,13 @@ from cambium.engine.encoding import Pretrained
 from cambium.experiments import costs, machine, scenarios
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.board import Board
+from cambium.experiments.examining import Examination, examine
 from cambium.experiments.options import RunOptions
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Result, StageResult
 from cambium.experiments.run_folder import BOARD, MODEL, RunFolder
 from cambium.experiments.teaching import Lesson
 from cambium.methods import registry
-from cambium.methods.base import Scores
 from cambium.model import Model
 from cambium.model.loading import reopen
 from cambium.store import fingerprints
@@ -40,7 +38,6 @@ log = logging.getLogger(__name__)
 CHECKPOINT_SECONDS = 5  # less work than this is cheaper to repeat than to save
 BYTES_A_SECOND = 2e7  # a further second for so much state, which takes a tenth of that to write
 CONFUSIONS = 100  # the most frequent ones are recorded
-WITHOUT_TASK = "task withheld"
 
 
 class Benchmark:
@@ -81,11 +78,12 @@ class Benchmark:
             closing(Board(logs)) as board,
         ):
             while True:
-                stage, evaluation, scores = self._stage(len(stages), prober, board)
+                is_last = len(stages) + 1 == len(scenario.totals)
+                stage, found = self._stage(len(stages), prober, board, is_last and bool(written))
                 stages.append(stage)
                 board.add_stage(len(stages), stage)
                 advance(stage.train_images)
-                if len(stages) == len(scenario.totals):
+                if is_last:
                     break
                 unsaved += stage.learn_seconds
                 trained = stage.history and engine.backbone.pretrained
@@ -93,11 +91,10 @@ class Benchmark:
                 if written and (trained or unsaved > costly):
                     written.save_stage(self.model, stages)
                     unsaved = 0.0
-        allowed = scenario.allowed(scores, scenario.test_stages, len(stages) - 1)
         method = self.model.method
         result = Result.of(
             stages,
-            evaluation,
+            found.evaluation,
             settings=self.settings,
             seconds=earlier_seconds + time.perf_counter() - self.started,
             peak_memory_mb=machine.peak_memory_mb(),
@@ -106,13 +103,13 @@ class Benchmark:
             parameters=costs.parameters(method),
             stored_bytes=costs.stored_bytes(method),
             exemplars=costs.exemplars(method),
-            confusions=self._confusions(allowed),
+            confusions=self._confusions(found.predicted),
             prompt_usage=self._prompt_usage(),
             folder=folder.path if folder else None,
         )
         result = result.against(self.reference) if self.reference else result
         if written:
-            written.finish(self.model, result, scenario.test, allowed)
+            written.finish(self.model, result, scenario.test, found)
         return result
 
     def encode_in_turn(self, locks: Path) -> None:
@@ -136,9 +133,9 @@ class Benchmark:
                 for encoder in encoders:
                     engine.features(images.with_view(engine.view), encoder)
 
-    def _confusions(self, scores: Tensor) -> list[tuple[str, str, int]]:
+    def _confusions(self, predicted: np.ndarray) -> list[tuple[str, str, int]]:
         names, labels = self.scenario.classes, self.scenario.test.labels.tolist()
-        pairs = zip(labels, scores.argmax(1).tolist(), strict=True)
+        pairs = zip(labels, predicted.tolist(), strict=True)
         wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
         return [(names[a], names[b], count) for (a, b), count in wrong.most_common(CONFUSIONS)]
 
@@ -158,48 +155,36 @@ class Benchmark:
         return stages
 
     def _stage(
-        self, index: int, prober: Prober, board: Board
-    ) -> tuple[StageResult, metrics.Evaluation, Tensor]:
-        model, scenario, rows = self.model, self.scenario, self.scenario.tested(0, index)
+        self, index: int, prober: Prober, board: Board, for_saving: bool
+    ) -> tuple[StageResult, Examination]:
+        """`for_saving` also gives confidences. Calibrating for them is not on the run's clock."""
+        model, scenario = self.model, self.scenario
         known, total = [0, *scenario.totals][index : index + 2]
         lesson = Lesson(prober, index, self.boundaries, board)
         start, cpu_start = time.perf_counter(), time.process_time()
         forward_transfer = prober.forward_transfer(index)
         before = time.perf_counter()
         online = lesson.give()
-        learning = time.perf_counter() - before - prober.seconds
-        test, heads = scenario.test.subset(rows), {"head": torch.empty(len(rows), 0)}
-        if len(test) and model.classes:
-            heads = {n: scenario.arranged(s, model) for n, s in _all_scores(model, test).items()}
-        main, *others = heads
-        evaluation = scenario.evaluate(heads[main], rows, index)
-        accuracies = {head: scenario.evaluate(heads[head], rows, index).top1 for head in others}
-        if scenario.kind == "task":
-            accuracies[WITHOUT_TASK] = (
-                replace(scenario, kind="class").evaluate(heads[main], rows, index).top1
-            )
+        model.engine.features.release(lesson.images)
+        learnt, cpu_seconds = time.perf_counter(), time.process_time() - cpu_start
+        calibration = model.calibration if for_saving else None
+        resumed, cpu_start = time.perf_counter(), time.process_time()
+        self.started += resumed - learnt
+        found = examine(model, scenario, index, calibration)
         stage = StageResult.of(
-            evaluation,
+            found.evaluation,
             classes=scenario.classes[known:total],
             domain=scenario.domains and scenario.domains[index],
             seen=total,
             train_images=len(lesson.images),
-            test_images=len(test),
+            test_images=len(found.predicted),
             during=prober.probes,
             online=online,
             forward_transfer=forward_transfer,
-            other_heads=accuracies,
+            other_heads=found.other_heads,
             history=model.engine.history.of_stage(),
-            learn_seconds=learning,
-            test_seconds=time.perf_counter() - start - learning,
-            cpu_seconds=time.process_time() - cpu_start,
+            learn_seconds=learnt - before - prober.seconds,
+            test_seconds=before - start + prober.seconds + time.perf_counter() - resumed,
+            cpu_seconds=cpu_seconds + time.process_time() - cpu_start,
         )
-        return stage, evaluation, heads[main]
-
-
-def _all_scores(model: Model, test: ImageSet) -> Scores:
-    scores = model.scores(test)
-    by_class = np.argsort(test.labels, kind="stable")
-    unlabelled = ImageSet.unlabelled(test.subset(by_class).sources).with_view(model.engine.view)
-    pooled = model.method.pooled_scores(unlabelled)
-    return scores | {name: values[np.argsort(by_class)] for name, values in pooled.items()}
+        return stage, found

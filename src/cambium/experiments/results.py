@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -87,7 +86,7 @@ class StageResult(BaseModel):
 
     @classmethod
     def of(cls, evaluation: Evaluation, **facts: Any) -> Self:
-        return cls.model_validate(asdict(evaluation) | facts)
+        return cls.model_validate(vars(evaluation) | facts)
 
 
 class Summary(BaseModel):
@@ -150,7 +149,7 @@ class Result(BaseModel):
             challenge=Challenge.of(stages),
             stages=stages,
             accuracy_matrix=[[*row, *[None] * (len(stages) - len(row))] for row in matrix],
-            stage_confusion=last.stage_confusion,
+            stage_confusion=last.stage_confusion.tolist(),
             per_class=dict(zip(classes, last.per_class, strict=True)),
             **facts,
         )

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
-from torch import Tensor
 
 from cambium.data.images import ImageSet
 from cambium.engine import distributed
 from cambium.errors import CambiumError, some
+from cambium.experiments.examining import Examination
 from cambium.experiments.results import Result, StageResult
 from cambium.model import Model
 from cambium.store import fingerprints, versions
@@ -96,12 +96,11 @@ class RunFolder:
         self._write_progress(stages)
         model.save(self.checkpoint / MODEL, keep=1, note=str(len(stages)), overwrite=True)
 
-    def finish(self, model: Model, result: Result, test: ImageSet, scores: Tensor) -> None:
+    def finish(self, model: Model, result: Result, test: ImageSet, found: Examination) -> None:
         """`results.json` goes last: with it the run is complete."""
         keep = versions.KEPT_VERSIONS if self.finished() else 1
         model.save(self.path / MODEL, keep=keep, note="benchmark run", overwrite=True)
-        probabilities = model.calibration.probabilities(scores)
-        write_atomically(self.path / PREDICTIONS, _predictions(test, probabilities))
+        write_atomically(self.path / PREDICTIONS, _predictions(test, found))
         write_atomically(self.path / RESULTS, result.to_json().encode())
 
     def _require_ours(self) -> None:
@@ -131,9 +130,8 @@ class RunFolder:
         write_atomically(self._progress, json.dumps(content).encode())
 
 
-def _predictions(test: ImageSet, probabilities: Tensor) -> bytes:
-    confidences, predicted = (column.tolist() for column in probabilities.max(1))
-    columns = (test.sources, test.labels.tolist(), predicted, confidences)
+def _predictions(test: ImageSet, found: Examination) -> bytes:
+    columns = (test.sources, test.labels.tolist(), found.predicted.tolist(), found.confidences)
     rows = [
         (source.name, test.classes[label], test.classes[best], f"{confidence:.4f}")
         for source, label, best, confidence in zip(*columns, strict=True)

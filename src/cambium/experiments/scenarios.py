@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cambium import metrics
 from cambium.data import domains, names
@@ -53,27 +54,38 @@ class Scenario:
         """The positions of the test images of these stages, the last included."""
         return np.flatnonzero((self.test_stages >= first) & (self.test_stages <= last))
 
+    def width(self, stage: int, scored: int) -> int:
+        """The number of classes that compete, for a model that scores so many."""
+        return len(self.classes) if self.domains else max(scored, self.totals[stage])
+
     def allowed(self, scores: Tensor, stages: np.ndarray, stage: int) -> Tensor:
         """Scores of images from these stages, with -inf for each class that is ruled out."""
-        width = len(self.classes) if self.domains else max(scores.shape[1], self.totals[stage])
-        found = scores.new_full((len(scores), width), -np.inf)
-        found[:, : scores.shape[1]] = scores
-        if self.kind == "task":
-            found.numpy()[
-                stages[:, None] != metrics.stage_of_classes(self.totals)[:width]
-            ] = -np.inf
-        return found
+        if missing := self.width(stage, scores.shape[1]) - scores.shape[1]:
+            scores = F.pad(scores, (0, missing), value=-np.inf)
+        if self.kind != "task":
+            return scores
+        others = stages[:, None] != metrics.stage_of_classes(self.totals)[: scores.shape[1]]
+        return scores.masked_fill(torch.from_numpy(others), -np.inf)
+
+    def answers(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Answers:
+        """`rows` are the positions of test images."""
+        allowed = self.allowed(scores, self.test_stages[rows], stage).numpy()
+        return metrics.Answers.of(allowed, self.test.labels[rows], self.totals[: stage + 1])
+
+    def summary(
+        self, answers: metrics.Answers, rows: np.ndarray, stage: int, scored: int
+    ) -> metrics.Evaluation:
+        domains, totals = self.test_stages[rows] if self.domains else None, self.totals[: stage + 1]
+        classes = self.width(stage, scored)
+        return metrics.evaluate(answers, self.test.labels[rows], classes, totals, domains)
 
     def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Evaluation:
-        """`rows` are the positions of test images."""
-        stages, totals = self.test_stages[rows], self.totals[: stage + 1]
-        allowed = self.allowed(scores, stages, stage).numpy()
-        return metrics.evaluate(
-            allowed, self.test.labels[rows], totals, stages if self.domains else None
-        )
+        return self.summary(self.answers(scores, rows, stage), rows, stage, scores.shape[1])
 
     def arranged(self, scores: Tensor, model: Learner) -> Tensor:
         """The model's columns in the order of `classes`. In a stream they come in another."""
+        if model.classes == self.classes[: len(model.classes)]:
+            return scores
         labels = model.labels_of(self.classes)
         labels = labels[: np.flatnonzero(labels >= 0).max(initial=-1) + 1]
         return scores[:, labels].masked_fill_(torch.from_numpy(labels < 0), -np.inf)

@@ -17,10 +17,14 @@ from cambium.engine.trainer import Step
 from cambium.methods.network import NetMethod, Softmax
 from cambium.nets import kernels
 from cambium.parts.anchors import Anchor
-from cambium.parts.importance import FisherLabel, Objectives, importances, log_likelihoods
+from cambium.parts.importance import (
+    FisherLabel,
+    Objectives,
+    importances,
+    log_likelihoods,
+    measured_at_once,
+)
 from cambium.settings import Settings
-
-MEASURED_VALUES = 2**19  # of input in a batch
 
 
 class PenaltyMethod(NetMethod):
@@ -67,7 +71,7 @@ class Sampled(Settings):
         """Unaugmented, as the importances are measured on them."""
         count = min(len(images), self.importance_images or len(images))
         chosen = images.subset(engine.rng("importance").permutation(len(images))[:count])
-        size = max(1, MEASURED_VALUES // (images.view.channels * images.view.size**2))
+        size = measured_at_once(images.view.channels * images.view.size**2, engine.device)
         with progress.bar("Importance", count, engine.progress) as advance:
             for batch in engine.loader(chosen)(engine.shuffled(count, size, "importance")):
                 yield batch

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import cambium
-from cambium import defaults, progress
+from cambium import defaults
 from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_pair, read_unlabelled
@@ -28,7 +28,7 @@ from cambium.methods.statistical import statistical
 from cambium.model import calibration
 from cambium.model.calibration import Calibration
 from cambium.model.intake import Intake, resemblances
-from cambium.model.learner import SCORE_ROWS, Learner
+from cambium.model.learner import Learner
 from cambium.model.options import ModelOptions
 from cambium.model.outcomes import Prediction, Removal, Update
 from cambium.model.record import Record
@@ -235,7 +235,7 @@ class Model(Learner):
         if skip_unreadable or len(found) >= CACHED_FROM:  # a long job fails before it starts
             (found,), _ = self.engine.screen(found, skip=skip_unreadable)
         predictions = []
-        for block, scores in self.scores_in_blocks(found):
+        for block, scores in self.best_scores(found):
             scores = scores.masked_fill(~allowed, -torch.inf)
             order = scores.topk(min(top_k, int(allowed.sum()))).indices
             shares = self.calibration.probabilities(scores).gather(1, order).tolist()
@@ -246,14 +246,10 @@ class Model(Learner):
                 predictions.append(Prediction(label, top[0][1], top, source.name))
         return predictions
 
-    def scores_in_blocks(self, images: ImageSet) -> Iterator[tuple[ImageSet, Tensor]]:
-        """The scores that predict, in parts: many images of many classes would not fit at once."""
-        shown = self.engine.progress and len(images) > SCORE_ROWS
-        with progress.bar("All images", len(images), shown) as advance:
-            for start in range(0, len(images), SCORE_ROWS):
-                block = images.subset(slice(start, start + SCORE_ROWS))
-                yield block, next(iter(self.scores(block, len(images) >= CACHED_FROM).values()))
-                advance(len(block))
+    def best_scores(self, images: ImageSet) -> Iterator[tuple[ImageSet, Tensor]]:
+        """The scores that predict, with their images, block by block."""
+        for rows, heads in self.scores_in_blocks(images, len(images) >= CACHED_FROM):
+            yield images.subset(rows), next(iter(heads.values()))
 
     def save(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cambium import progress
 from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Plan, Stage
@@ -20,7 +21,7 @@ from cambium.methods.statistical import StatisticalMethod, statistical
 from cambium.model.ledger import Ledger
 from cambium.model.record import layouts
 
-SCORE_ROWS = 4096
+SCORE_ROWS, FEWEST_ROWS, SCORE_VALUES = 4096, 512, 2**21  # of a block
 
 
 class Learner:
@@ -96,6 +97,18 @@ class Learner:
             starts = range(0, len(images), SCORE_ROWS)
             parts = [score(None, slice(start, start + SCORE_ROWS)) for start in starts]
         return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
+
+    def scores_in_blocks(
+        self, images: ImageSet, remember: bool = True
+    ) -> Iterator[tuple[slice, Scores]]:
+        """`scores` for consecutive rows: many images of many classes would not fit at once."""
+        size = min(SCORE_ROWS, max(FEWEST_ROWS, SCORE_VALUES // max(1, len(self.classes))))
+        shown = self.engine.progress and len(images) > size
+        with progress.bar("All images", len(images), shown) as advance:
+            for start in range(0, len(images), size):
+                rows = slice(start, min(start + size, len(images)))
+                yield rows, self.scores(images.subset(rows), remember)
+                advance(rows.stop - start)
 
     def labels_of(self, wanted: Sequence[str]) -> np.ndarray:
         """-1 for each name that has no class."""

@@ -49,7 +49,8 @@ def has_onednn() -> bool:
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     """`layer(x)`, then the exact GELU if asked for."""
     dtype = _dtype.get()
-    if torch.compiler.is_exporting() or not _can_pack(x.device.type, dtype):
+    watched = torch.compiler.is_exporting() or torch.overrides.has_torch_function_unary(x)
+    if watched or not _can_pack(x.device.type, dtype):
         y = layer(x)
     elif torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))

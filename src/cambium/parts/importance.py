@@ -5,7 +5,6 @@ mean of the squares.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from typing import Literal
 
 import torch
@@ -15,7 +14,9 @@ from cambium.engine.accumulating import Named
 from cambium.engine.encoding import evaluating
 from cambium.engine.loading import Batch
 from cambium.engine.modes import Parts
-from cambium.parts.heads import LinearHead
+from cambium.parts.uses import Uses, raised
+
+CPU_INPUTS, GPU_INPUTS = 2**19, 2**22
 
 Objectives = Callable[[Batch], Iterable[Tensor]]
 """One or more values (B,) for a batch, of which each depends on its own example alone."""
@@ -45,15 +46,23 @@ def importances(
     module: nn.Module, objectives: Objectives, batches: Iterable[Batch], power: Literal[1, 2] = 2
 ) -> Named:
     """The mean over examples of Σ |∂ objective / ∂θ|^power, in evaluation mode."""
-    trained, count = Parts(module).trained, 0
+    trained, count, together = Parts(module).trained, 0, True
     sums = {name: torch.zeros_like(parameter) for name, parameter in trained.items()}
     with evaluating(module), torch.enable_grad():
         for batch in batches:
-            found = _through_layers(module, trained, objectives, batch, power)
-            for name, value in found or _one_by_one(trained, objectives, batch, power):
-                sums[name] += value
+            size = measured_at_once(batch.pixels[0].numel(), batch.pixels.device)
+            for piece in (batch[start : start + size] for start in range(0, len(batch), size)):
+                found = _together(trained, objectives, piece, power) if together else None
+                together = found is not None
+                for name, value in found or _one_by_one(trained, objectives, piece, power):
+                    sums[name] += value.view_as(sums[name])
             count += len(batch)
     return {name: total.div_(count) for name, total in sums.items()}
+
+
+def measured_at_once(values: int, device: torch.device) -> int:
+    """The number of examples, of so many values each. All their activations are kept."""
+    return max(1, (CPU_INPUTS if device.type == "cpu" else GPU_INPUTS) // values)
 
 
 def _one_by_one(
@@ -66,45 +75,22 @@ def _one_by_one(
             )
             for name, gradient in zip(trained, found, strict=True):
                 if gradient is not None:
-                    yield name, _raised(gradient, power)
+                    yield name, raised(gradient, power)
 
 
-def _through_layers(
-    module: nn.Module,
-    trained: dict[str, nn.Parameter],
-    objectives: Objectives,
-    batch: Batch,
-    power: int,
-) -> list[tuple[str, Tensor]] | None:
-    """One backward pass for the batch, if each parameter is a linear layer's, used once an example.
-
-    An example's gradient is then δ aᵀ, so Σ |δ aᵀ|^p = (|δ|^p)ᵀ |a|^p.
-    """
-    owners = {name.rpartition(".")[0] for name in trained}
-    layers = {module.get_submodule(owner): f"{owner}." if owner else "" for owner in sorted(owners)}
-    if not all(type(layer) in (nn.Linear, LinearHead) for layer in layers):
-        return None
-    calls: list[tuple[nn.Module, Tensor, Tensor, int]] = []
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(
-                layer.register_forward_hook(lambda m, x, y: calls.append((m, x[0], y, y._version)))
-            )
+def _together(
+    trained: dict[str, nn.Parameter], objectives: Objectives, batch: Batch, power: int
+) -> Iterator[tuple[str, Tensor]] | None:
+    """One backward pass for each objective, unless a parameter is used in an unknown way."""
+    with Uses(trained, len(batch)) as uses:
         values = list(objectives(batch))
-    once = len({call[0] for call in calls}) == len(calls)
-    if not once or any(y.shape[:-1] != (len(batch),) or y._version != v for *_, y, v in calls):
-        return None
-    outputs = [call[2] for call in calls]
-    deltas = [torch.zeros_like(output) for output in outputs]
-    for value in values:
-        found = torch.autograd.grad(value.sum(), outputs, retain_graph=True, materialize_grads=True)
-        deltas = [total + _raised(g, power) for total, g in zip(deltas, found, strict=True)]
-    sums = {}
-    for (layer, inputs, *_), delta in zip(calls, deltas, strict=True):
-        sums[f"{layers[layer]}weight"] = delta.T @ _raised(inputs.detach(), power).to(delta.dtype)
-        sums[f"{layers[layer]}bias"] = delta.sum(0, dtype=torch.float32)
-    return [(name, value) for name, value in sums.items() if name in trained]
+    outputs = [use.output for use in uses.found]
 
+    def totals() -> Iterator[tuple[str, Tensor]]:
+        for value in values:
+            found = torch.autograd.grad(value.sum(), outputs, retain_graph=True, allow_unused=True)
+            for use, delta in zip(uses.found, found, strict=True):
+                if delta is not None:
+                    yield use.name, use.total(delta, power)
 
-def _raised(values: Tensor, power: int) -> Tensor:
-    return values.abs() if power == 1 else values.square()
+    return totals() if uses.understood and outputs else None

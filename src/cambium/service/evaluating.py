@@ -70,7 +70,7 @@ class _Answers:
     def __init__(self, model: Model, images: ImageSet) -> None:
         parts = [
             (*scores.max(1), model.calibration.probabilities(scores).amax(1))
-            for _, scores in model.scores_in_blocks(images)
+            for _, scores in model.best_scores(images)
         ]
         self.tops, self.best, self.confidences = map(np.concatenate, zip(*parts, strict=True))
 
@@ -124,6 +124,6 @@ def calibrate(model: Model, data: Any, labels: Any = None, *, skip_unreadable: b
             f"Calibrating takes at least {FEWEST_TO_CALIBRATE} photos of known classes that the "
             f"model has not learnt; the data has {usable.sum()}."
         )
-    scores = torch.cat([s for _, s in model.scores_in_blocks(holdout.images.subset(usable))])
+    scores = torch.cat([s for _, s in model.best_scores(holdout.images.subset(usable))])
     model.calibration = Calibration.fit("holdout", scores, truth[usable], scores.amax(1))
     return len(scores)
