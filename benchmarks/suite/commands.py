@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common import CAMBIUM, measure
 from inputs import RESNET_18, folders
-from timing import in_python, ratio, short, whole_process
+from timing import HERE, in_python, ratio, short, whole_process
 
 from runs import PLAIN
 
@@ -23,18 +23,19 @@ SIZES = {
     "large": {"classes": 1000, "runs": 50, "steps": 200_000, "length": 300_000},
 }
 NET, IN_PYTHON = f"--backbone {RESNET_18} --image-size 32", f"backbone='{RESNET_18}', image_size=32"
+OTHERS = [sys.executable, HERE / "plain_others.py"]
 BASELINES = {
     "import torch": [sys.executable, "-c", "import torch"],
     "learn": [*PLAIN, "learn", "photos/train", RESNET_18, 32],
     "predict": [*PLAIN, "predict", "photos/test", RESNET_18, 32],
     "run": [*PLAIN, "run", "photos", RESNET_18, 32, 10],
-    "rewrite": [*PLAIN, "rewrite"],
+    "rewrite": [*OTHERS, "rewrite"],
     "export": [*PLAIN, "export", RESNET_18, 32],
-    "one plot": [*PLAIN, "plots", 1, 10],
-    "five plots": [*PLAIN, "plots", 5, 10],
-    "ppo": [*PLAIN, "ppo", "{steps}"],
+    "one plot": [*OTHERS, "plots", 1, 10],
+    "five plots": [*OTHERS, "plots", 5, 10],
+    "ppo": [*OTHERS, "ppo", "{steps}"],
     "a run each": [*CAMBIUM, "run", "--config", "each.toml", "--out", "each"],
-    "one by one": [sys.executable, Path(__file__).parents[1] / "ultrametric.py", "--baseline"],
+    "one by one": [sys.executable, HERE.parent / "ultrametric.py", "--baseline"],
 }
 BASELINES["one by one"] += ["whole", "--length", "{length}", "--tests", 5]
 STREAM = "--dataset artificial --seqlength {length} --nbrtest 5 --blocksz 1 100 1000"
@@ -89,7 +90,8 @@ JOBS = [
 
 
 def all_commands(sheet):
-    sheet.heading("Size", "Job", "Command", "GB", "Python", "GB", "Baseline", "Seconds", "Ratio")
+    ways = (f"{way}{column}" for way in ("Command", "Python") for column in ("", ": GB", ": ratio"))
+    sheet.heading("Size", "Job", "Baseline", *ways)
     for size in sheet.sizes:
         numbers, start = SIZES[size], _prepared(sheet, size)
         for index, (line, code, baseline) in enumerate(JOBS):
@@ -98,22 +100,16 @@ def all_commands(sheet):
                 continue
             plain = [str(part).format(**numbers) for part in BASELINES[baseline]]
             theirs = sheet.once(f"{size}-{baseline}", _afresh, start, whole_process, *plain)
-            theirs = theirs["seconds"] * (numbers["runs"] if baseline == "a run each" else 1)
-            found = [
-                job and sheet.once(f"{size}-{index}-{way}", _afresh, start, *job)
-                for way, job in (
-                    (
-                        "cli",
-                        line and (whole_process, *CAMBIUM, *shlex.split(line.format(**numbers))),
-                    ),
-                    ("python", code and (in_python, _executed, code.format(**numbers))),
-                )
-            ]
-            cells = [
-                short(each[key]) if each else "" for each in found for key in ("seconds", "gb")
-            ]
-            faster = ratio(theirs, (found[0] or found[1])["seconds"])
-            sheet.row(size, f"`{title}`", *cells, baseline, short(theirs), faster)
+            whole = theirs["seconds"] * (numbers["runs"] if baseline == "a run each" else 1)
+            inner = float(theirs["printed"].split()[-1]) if "plain" in plain[1] else None
+            cli = line and (whole_process, *CAMBIUM, *shlex.split(line.format(**numbers)))
+            python = code and (in_python, _executed, code.format(**numbers))
+            cells = []
+            for way, job, slower in (("cli", cli, whole), ("python", python, inner)):
+                ours = job and sheet.once(f"{size}-{index}-{way}", _afresh, start, *job)
+                cells += [short(ours["seconds"]), short(ours["gb"])] if ours else ["", ""]
+                cells += [ratio(slower, ours["seconds"]) if ours and slower else ""]
+            sheet.row(size, f"`{title}`", baseline, *cells)
 
 
 def _afresh(start, function, *arguments):

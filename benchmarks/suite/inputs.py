@@ -6,6 +6,7 @@ from timing import in_python
 
 PHONE = (4032, 3024)
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+MINI_VIT = "test_vit"  # six blocks of width 64, with random weights
 DINO = "vit_small_patch14_dinov2.lvd142m"
 RESNET_18, RESNET_50 = "resnet18.a1_in1k", "resnet50.a1_in1k"
 

@@ -4,14 +4,17 @@ The baseline trains the whole net for one epoch, or for a method that trains not
 images; then it classifies the test images.
 """
 
-from inputs import DINO, RESNET_18, VIT_TINY, arrays
+import tempfile
+
+from inputs import DINO, MINI_VIT, RESNET_18, arrays
 from timing import in_python, ratio, seconds_of, short
 
 # The backbone for a method that needs a ViT and for the others, and their side; then classes,
-# training and test images of each, and stages. The large size is ten times the small protocol's.
+# training and test images of each, and stages. The large size is ten times the small protocol's, on
+# a net so small that the method's own work shows.
 CASES = {
     "small": (DINO, RESNET_18, 28, 10, 20, 20, 2),
-    "large": (VIT_TINY, VIT_TINY, 32, 100, 200, 20, 10),
+    "large": (MINI_VIT, MINI_VIT, 32, 100, 200, 20, 10),
 }
 
 
@@ -45,6 +48,9 @@ def _catalogue():
 
 
 def _method(name, backbone, side, classes, train, test, stages):
+    import timm
+    import torch
+
     import cambium
     from cambium.methods import registry
 
@@ -52,7 +58,11 @@ def _method(name, backbone, side, classes, train, test, stages):
     settings = {key: 1 for key in fields if key.endswith("epochs") and fields[key].default}
     settings |= {"batch_size": 128} if "batch_size" in fields else {}
     options = {"image_size": side, "settings": settings, "cache": False, "progress": False}
-    model = cambium.Model(name, backbone, plan=(stages, classes), **options)
+    with tempfile.TemporaryDirectory() as scratch:
+        if backbone == MINI_VIT:
+            options["weights"] = f"{scratch}/weights.pt"
+            torch.save(timm.create_model(MINI_VIT).state_dict(), options["weights"])
+        model = cambium.Model(name, backbone, plan=(stages, classes), **options)
     (images, labels), tests = arrays(classes, train, 32), arrays(classes, test, 32, seed=1)[0]
     model.engine.backbone.net.eval()  # loading the weights is not the method's time
     parts = zip(images.reshape(stages, -1, 32, 32, 3), labels.reshape(stages, -1), strict=True)

@@ -1,6 +1,7 @@
 """The baselines: each job as plain fp32 torch and timm code would do it.
 
-python plain.py FUNCTION ARGUMENT... runs one as a whole process.
+python plain.py FUNCTION ARGUMENT... runs one as a whole process, and prints its seconds after the
+imports.
 """
 
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+from timing import seconds_of
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets
@@ -29,8 +31,8 @@ class Arrays(Dataset):
 
 
 def network(backbone, size, classes=0):
-    sized = {"img_size": size} if backbone.startswith("vit") else {}
-    return timm.create_model(backbone, pretrained=True, num_classes=classes, **sized).to(DEVICE)
+    sized = {"img_size": size} if "vit" in backbone else {}
+    return timm.create_model(backbone, "." in backbone, num_classes=classes, **sized).to(DEVICE)
 
 
 def transform(net, size, training=False):
@@ -86,36 +88,10 @@ def run(root, backbone, size, stages):
         ((features[seen] @ means[: classes[-1] + 1].T).argmax(1) == labels[seen]).float().mean()
 
 
-def rewrite():
-    torch.save(torch.load("plain.pt"), "plain.pt")
-
-
 def export(backbone, size):
     net, pixels = network(backbone, int(size)).cpu().eval(), torch.zeros(1, 3, int(size), int(size))
     torch.onnx.export(net, (pixels,), "plain.onnx", dynamo=True, verbose=False)
 
 
-def plots(count, curves):
-    """Figures with a legend, each as PNG, SVG and PDF."""
-    from matplotlib import pyplot
-
-    for _ in range(int(count)):
-        pyplot.figure(layout="constrained")
-        pyplot.plot(np.random.rand(10, int(curves)), label=list(map(str, range(int(curves)))))
-        pyplot.legend()
-        for suffix in ("png", "svg", "pdf"):
-            pyplot.savefig(f"plain.{suffix}", dpi=250)
-
-
-def ppo(steps):
-    """Stable-Baselines3 with its own defaults, and a test."""
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.evaluation import evaluate_policy
-
-    agent = PPO("MlpPolicy", "CartPole-v1", device="cpu").learn(int(steps))
-    evaluate_policy(agent, agent.get_env(), 10)
-    agent.save("plain.zip")
-
-
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    print(seconds_of(globals()[sys.argv[1]], *sys.argv[2:]))

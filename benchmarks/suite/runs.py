@@ -7,9 +7,9 @@ from pathlib import Path
 
 from common import CAMBIUM
 from inputs import DINO, RESNET_18, RESNET_50, arrays, folders
-from timing import in_python, ratio, short, whole_process
+from timing import HERE, in_python, ratio, seconds_of, short, whole_process
 
-PLAIN = [sys.executable, Path(__file__).with_name("plain.py")]
+PLAIN = [sys.executable, HERE / "plain.py"]
 # The kind of files, the backbone and its size; then classes, training and test images of each, and
 # stages, for the small size and for ten times the usual one.
 INPUTS = {
@@ -59,8 +59,6 @@ def scale(sheet):
 
 
 def _at_scale(method, images):
-    from timing import seconds_of
-
     import cambium
     from cambium.experiments.machine import peak_memory_mb
 

@@ -4,10 +4,16 @@ import json
 import multiprocessing
 import os
 import re
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
 
 from common import measure
+
+HERE = Path(__file__).parent
 
 # A Python job's time leaves out these imports, and its memory includes them.
 IMPORTED = [
@@ -54,7 +60,7 @@ def in_python(function, *arguments):
 
 def whole_process(*command):
     found = measure(*command)
-    return {"seconds": found.seconds, "gb": found.peak_gb}
+    return {"seconds": found.seconds, "gb": found.peak_gb, "printed": found.output[-30:]}
 
 
 def seconds_of(function, *arguments, **options):
