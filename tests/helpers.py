@@ -20,7 +20,14 @@ MLP = "scratch:mlp-64"
 TINY = {"backbone": MLP, "image_size": 8, "precision": "fp32", "progress": False, "device": "cpu"}
 SMALL_FLAGS = ["--backbone", TINY_VIT, "--image-size", "64", "--precision", "fp32"]
 
-
+PILOT = {
+    **{"model_name": "icarl", "dataset": "cifar224", "backbone_type": "vit_base_patch16_224"},
+    **{"init_cls": 10, "increment": 10, "seed": [1], "shuffle": True, "device": ["-1"]},
+    **{"epochs": 3, "lrate": 0.2, "batch_size": 9, "milestones": [2], "lrate_decay": 0.5},
+    **{"init_epoch": 4, "init_lr": 0.3, "init_weight_decay": 0.01, "weight_decay": 0.02},
+    **{"init_milestones": [1], "init_lr_decay": 0.25, "T": 2},
+    **{"memory_size": 2000, "memory_per_class": 20, "fixed_memory": False},
+}
 RECENT = {
     **{name: {"epochs": 1} for name in ("ranpac", "fecam", "anacp", "adapted", "layered-adapted")},
     "slca": {"net_lr_scale": 0.001, "lr": 0.01, "align_epochs": 8},
@@ -143,3 +150,17 @@ def write_images(root, *names):
 
 def label_names(images):
     return [images.classes[label] for label in images.labels]
+
+
+def forgeries(content, values):
+    """Copies of JSON with one value, at any depth, replaced by one of these or left out."""
+    keys = content if isinstance(content, dict) else range(min(1, len(content)))
+    for key in keys:
+        below = forgeries(content[key], values) if isinstance(content[key], dict | list) else []
+        for value in [*values, *below]:
+            forged = content.copy()
+            forged[key] = value
+            yield forged
+        shorter = content.copy()
+        del shorter[key]
+        yield shorter

@@ -4,11 +4,14 @@ import contextlib
 import io
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import time
 import traceback
 from dataclasses import dataclass
+
+from cambium import methods
 
 WRITING = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate"}
 PRELOADED = [
@@ -16,6 +19,7 @@ PRELOADED = [
     *("cambium.report.comparison.page", "cambium.report.plots", "cambium.report.ultrametric"),
     *("cambium.nets.building", "cambium.service.exporting", "cambium.service.updating"),
     *("matplotlib.backends.backend_agg", "torch._dynamo", "torch.onnx._internal.exporter._compat"),
+    *(f"cambium.methods.{module.name}" for module in pkgutil.iter_modules(methods.__path__)),
 ]
 
 

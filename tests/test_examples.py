@@ -11,17 +11,20 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from helpers import TINY_VIT, digits, renamed, write_folders
+import typer
+from helpers import PILOT, TINY_VIT, digits, renamed, write_folders
 
 import cambium
 from cambium import defaults
+from cambium.cli.main import app
 from cambium.model.options import ModelOptions
 
 ROOT = Path(__file__).parents[1]
+PAGES = [f"docs/{page.name}" for page in ROOT.glob("docs/*.md")]
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
@@ -82,6 +85,37 @@ def test_the_readmes_python(follow):
     photos("photos/big-cats", slice(9), tiger=4, lion=7)
     photo("zoo.jpg", 4)
     assert "Prediction(label='tiger'" in follow("README.md", ["python"])[0]
+
+
+def test_the_guide_to_comparing_methods(follow):
+    Path("study.toml").write_text(blocks("docs/guide-research.md", "toml")[0])
+    printed = follow("docs/guide-research.md")
+    assert "9 finished" in printed[2]
+    assert Path("report/report.html").exists()
+    assert printed[4].startswith("[")
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(PAGES)])
+def test_every_other_command_is_valid(page, cli):
+    """Those that would take hours or a GPU: their flags parse, and a run's settings resolve."""
+    Path("exps").mkdir()
+    for name in ("l2p", "icarl"):
+        Path(f"exps/{name}.json").write_text(json.dumps(PILOT))
+    commands = typer.main.get_command(app).commands
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").replace("&&", "\n").splitlines():
+        program, *arguments = shlex.split(line, comments=True) or [""]
+        if program == "cambium" and "--plugin" not in arguments:
+            commands[arguments[0]].make_context("cambium", arguments[1:])
+            assert arguments[0] != "run" or cli(*arguments, "--dry-run")[0] == 0, line
+    for recipe in blocks(page, "toml") if page == "docs/running.md" else ():
+        Path("recipe.toml").write_text(recipe)
+        assert cli("run", "--config", "recipe.toml", "--dry-run")[0] == 0
+    assert not blocks(page, "python") or f'"{page}"' in Path(__file__).read_text("utf-8")
+
+
+def test_the_page_on_the_api_has_every_public_name():
+    listed = re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+    assert set(cambium.__all__) <= set(listed)
 
 
 def test_the_diagnosis_of_the_page_on_choosing(follow):

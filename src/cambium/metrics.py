@@ -83,7 +83,7 @@ def evaluate(
         )
         confusion = pairs.reshape(stages, -1)[:, :stages]
     else:
-        true_stage, right_in_stage, strayed, confusion = domains, right, None, np.zeros((0, 0))
+        true_stage, right_in_stage, strayed, confusion = domains, right, None, np.zeros((0, 0), int)
     per_class = _grouped(right, labels, classes)
     return Evaluation(
         top1=percent(right),

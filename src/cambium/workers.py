@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def workers(count: int, threads: int) -> Iterator[Any]:
-    """An executor whose processes end with the block, or with this process however it ends."""
+    """An executor whose processes end with the block, or on POSIX with this process."""
     from loky import ProcessPoolExecutor
 
     environment = {"OMP_NUM_THREADS": str(threads)}

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from cambium import CambiumError, plugins
 from cambium.data.reading import read
-from cambium.engine import cache, encoding
+from cambium.engine import cache, cache_files, encoding
 from cambium.engine.encoding import PRETRAINED, Pretrained
 from cambium.engine.hardware import Hardware
 from cambium.errors import UnreadableImagesError
@@ -81,7 +81,7 @@ def test_a_users_own_architecture_never_gets_stale_features(weights_file, tmp_pa
 )
 def test_a_damaged_chunk_is_encoded_again(damage):
     expected, _ = encode()
-    ((path, _),) = cache.chunk_files()
+    ((path, _),) = cache_files.chunk_files()
     path.write_bytes(damage(path.read_bytes()))
     features, count = encode()
     assert count == 6
@@ -116,7 +116,7 @@ def test_runs_share_a_table_and_the_cap_drops_the_least_recently_used(monkeypatc
     for table, n in ((one, 0), (other, 1)):
         table.add([ids[n]], torch.full((1, 1000), float(n)))
         table.flush()
-    for path, _ in cache.chunk_files():
+    for path, _ in cache_files.chunk_files():
         os.utime(path, (0, 0))
     monkeypatch.setenv("CAMBIUM_CACHE_GB", "0.000009")
     third = cache.FeatureTable("key")
@@ -185,7 +185,7 @@ def test_many_small_chunks_are_joined_and_lose_no_row(empty_cache):
         table = cache.FeatureTable("key")
         table.add([image_id], torch.tensor([[float(number)]]))
         table.flush()
-    assert len(cache.chunk_files()) <= cache.MOST_SMALL_CHUNKS
+    assert len(cache_files.chunk_files()) <= cache.MOST_SMALL_CHUNKS
     found = cache.FeatureTable("key").find(ids)
     assert sorted(p for positions, _ in found for p in positions) == list(range(100))
     assert all(rows[:, 0].tolist() == positions for positions, rows in found)

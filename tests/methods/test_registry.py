@@ -4,9 +4,10 @@ import pytest
 from helpers import small_model
 from toy_methods import GrowingAdapters
 
-from cambium import CambiumError, register
+from cambium import CambiumError, methods, register
 from cambium.methods import registry
 from cambium.methods.simplecil import SimpleCIL
+from cambium.testing import check_method
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,15 @@ def test_a_registered_name_resolves_and_cannot_be_taken_twice():
     assert registry.resolve("My_Method") is mine
     with pytest.raises(CambiumError, match="belongs to"):
         register("lda")(type("LDA", (SimpleCIL,), {}))
+
+
+def test_one_more_file_among_the_methods_is_all_that_a_new_one_takes(cli, tmp_path, monkeypatch):
+    source = Path(methods.__path__[0], "simplecil.py").read_text("utf-8")
+    (tmp_path / "newcomer.py").write_text(source.replace('"simplecil"', '"another"'), "utf-8")
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    monkeypatch.setattr(registry, "_import_own", registry._import_own.__wrapped__)
+    assert "scale = 20.0" in cli("methods", "another")[1]
+    check_method("another", backbone="scratch:mlp-64", image_size=8)
 
 
 def test_an_installed_package_adds_a_method(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def losses_of(method):
     return rows
 
 
-@pytest.mark.parametrize("method", TRAINED)
+@pytest.mark.parametrize("method", PINNED)
 def test_losses_are_as_pinned(method):
     """These move only when a formula, an initialisation or the order of the images does."""
     assert losses_of(method) == [pytest.approx(row, rel=0.02, abs=1e-5) for row in PINNED[method]]

@@ -55,6 +55,24 @@ def convolutions(groups):
 BODIES |= {"vit": vit, "resnet": lambda: convolutions(1), "grouped": lambda: convolutions(3)}
 
 
+class Hidden(nn.Module):
+    """It uses its weight where no mode of torch can see it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        with torch._C.DisableTorchFunction():
+            return x * self.weight
+
+
+def test_a_use_that_cannot_be_watched_still_counts():
+    net, data = nn.Sequential(Hidden(), nn.Linear(4, 1)), example("linear")[1]
+    found = importances(net, lambda batch: [net(batch.pixels)[:, 0]], [data])
+    assert_close(found["0.weight"], (data.pixels * net[1].weight).square().mean(0))
+
+
 def example(body):
     net = nn.Sequential(*BODIES[body](), nn.Linear(4, 3))
     return net, Batch(torch.randn(6, 4), torch.tensor([0, 1, 2, 2, 1, 0]))

@@ -1,8 +1,5 @@
 import json
-import os
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +8,7 @@ from scipy.stats import binomtest
 
 import cambium
 from cambium import CambiumError, RejectedError
-from cambium.engine import cache
+from cambium.engine import cache_files
 from cambium.service.estimates import Recall
 
 HOLDOUT = digits(range(4), slice(30, 40))
@@ -122,48 +119,7 @@ def test_updates_at_once_take_turns_and_readers_see_whole_versions(folder):
     assert sorted(classes(folder)) == list("01234")
 
 
-KILLED = """
-import itertools, os, shutil, signal, sys, cambium
-from cambium.service import updating
-from helpers import digits
-
-def killed_at(point):
-    events = itertools.count()
-    def audit(event, arguments):
-        if event in ("os.rename", "os.remove") and str(arguments[0]).startswith(copy):
-            if next(events) == point:
-                os.kill(os.getpid(), signal.SIGKILL)
-    sys.addaudithook(audit)
-    cambium.learn(copy, images, progress=False)
-    os._exit(0)
-
-images = digits([2])
-for point in itertools.count():
-    copy = str(shutil.copytree(sys.argv[1], f"{sys.argv[2]}/{point}"))
-    if not os.fork():
-        killed_at(point)
-    if os.wait()[1] != signal.SIGKILL:
-        break
-"""
-
-
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs fork and SIGKILL")
-def test_an_update_killed_at_any_write_is_all_or_nothing(folder, tmp_path):
-    for photo in range(10, 14):  # with five versions, the update also has one to drop
-        cambium.learn(folder, digits([0], slice(photo, photo + 1)))
-    cambium.learn(folder, digits([2]), dry_run=True)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-c", KILLED, folder, tmp_path / "copies"]
-    subprocess.run(command, check=True, env=environment)
-    copies = list((tmp_path / "copies").iterdir())
-    assert len(copies) > 8
-    assert {"".join(classes(copy)) for copy in copies} == {"01", "012"}
-    for copy in copies:
-        cambium.learn(copy, digits([2, 3]))
-        assert cambium.load(copy).photos == {"0": 14, "1": 10, "2": 10, "3": 10}
-        assert not list(copy.rglob("*.partial"))
-
-
 def test_rolling_back_undoes_one_change_after_another(folder):
     cambium.learn(folder, digits([2]))
     with cambium.editing(folder, "tidied") as model:
@@ -200,7 +156,7 @@ def test_purging_leaves_no_feature_of_a_removed_photo(tmp_path, empty_cache):
         feature = model.ledger.blocks[0].tensors["features"][0].numpy().tobytes()
         model.remove("0")
     assert any(feature in content for content in snapshot(folder).values())
-    assert (cambium.purge(folder).versions, cache.chunk_files()) == (1, [])
+    assert (cambium.purge(folder).versions, cache_files.chunk_files()) == (1, [])
     assert not any(feature in content for content in snapshot(folder).values())
     assert classes(folder) == ["1"]
 

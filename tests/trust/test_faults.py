@@ -54,7 +54,7 @@ COMMANDS = {
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """Photos, a model of two versions, another site's, a share, a run and a cache."""
+    """Photos, a model with a history, another site's, a share, a run and a cache."""
     root = tmp_path_factory.mktemp("prepared")
     for name, images in {
         "first": digits([0, 1], slice(6)),
@@ -71,6 +71,9 @@ def prepared(tmp_path_factory):
             *(f"learn site third {NET}", f"{RUN} --out earlier"),
         ):
             assert command(root, *shlex.split(line)).status == 0
+        for _ in range(versions.KEPT_VERSIONS - 2):  # an update then has a version to drop
+            cambium.rollback(root / "shop", versions.versions(root / "shop")[-2])
+        cambium.learn(root / "shop", root / "second", progress=False)
     return root
 
 
@@ -122,6 +125,14 @@ def test_a_stopped_command_loses_nothing_and_can_be_given_again(
             assert ending.status != 0, case
             again = command(root, *arguments)
             assert (again.status, contents(root)) == (0, after), f"{case}, and then {again}"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_to_a_full_disk_gives_one_message():
+    with open("/dev/full", "wb") as full:
+        arguments = [sys.executable, "-m", "cambium", "--version"]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
 
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])

@@ -44,16 +44,16 @@ def recipes(
     """List the recipes that --config takes, or print one."""
     from cambium.experiments import recipes
 
-    print(recipes.locate(name).read_text("utf-8") if name else "\n".join(recipes.available()))
+    print(recipes.read(name) if name else "\n".join(recipes.available()))
 
 
 def cache(
     clear: Annotated[bool, Option("--clear", help="Remove all cached features.")] = False,
 ) -> None:
     """Show or clear the feature cache."""
-    from cambium.engine import cache
+    from cambium.engine import cache_files
 
     if clear:
-        cache.clear()
-    used, cap = sum(size for _, size in cache.chunk_files()), cache.cap_bytes()
-    print(f"{cache.features_folder()}: {used / 1e9:.3f} GB of at most {cap / 1e9:g} GB")
+        cache_files.clear()
+    used, cap = sum(size for _, size in cache_files.chunk_files()), cache_files.cap_bytes()
+    print(f"{cache_files.features_folder()}: {used / 1e9:.3f} GB of at most {cap / 1e9:g} GB")

@@ -15,8 +15,14 @@ class Format(StrEnum):
     JSON = "json"
 
 
-def text(metavar: str, description: str, *names: str) -> Any:
-    return Option(*names, metavar=metavar, help=description, show_default=False)
+def text(metavar: str, description: str, *names: str, **options: Any) -> Any:
+    return Option(*names, metavar=metavar, help=description, show_default=False, **options)
+
+
+def _method_names(incomplete: str) -> list[str]:
+    from cambium.methods import registry
+
+    return [name for name in registry.available() if name.startswith(incomplete)]
 
 
 def flag(name: str, description: str) -> Any:
@@ -37,7 +43,12 @@ SelfContained = Annotated[
 
 # What defines a model.
 Method = Annotated[
-    str | None, text("NAME", f"A method, or file.py:Class.  [default: {defaults.METHOD}]")
+    str | None,
+    text(
+        "NAME",
+        f"A method, or file.py:Class.  [default: {defaults.METHOD}]",
+        autocompletion=_method_names,
+    ),
 ]
 Backbone = Annotated[
     str | None,

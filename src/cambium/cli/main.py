@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import logging
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -60,7 +61,9 @@ def main() -> None:
         try:
             app(prog_name="cambium")
         finally:
-            sys.stdout.flush()  # a full disk must fail here, and not in Python's own shutdown
+            _flush()
+    except BrokenPipeError:  # as after `| head`
+        sys.exit(1)
     except Exception as error:
         if _was_interrupted(error):
             sys.exit(INTERRUPTED)
@@ -69,10 +72,21 @@ def main() -> None:
         sys.exit(f"Error: {printable(cause)}")
 
 
+def _flush() -> None:
+    """A full disk must fail here, and not once more in Python's own shutdown."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
 def _cause(error: Exception) -> str | None:
     """None for a fault in the code, ours or a user's, whose traceback is worth having."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
+    if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here
+        return "the GPU is out of memory. Free it, or give another --device."
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return "out of memory."
     return str(error) if isinstance(error, cambium.CambiumError | OSError) else None

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.folders import read_folders, split_folders, subfolders
+from cambium.data.folders import read_folders, split_folders, subfolders, unwrapped
 from cambium.data.images import ImageSet
-from cambium.data.splits import Splits
+from cambium.data.splits import Splits, for_testing
 from cambium.errors import CambiumError, some
 
 SEPARATOR = "/"  # no folder has it in its name
@@ -22,8 +22,8 @@ Change = Callable[[Tensor], Tensor]
 
 def read_domains(root: Path) -> Splits:
     """Each class is named `domain/class`. Splits may lie above or below the domains."""
-    if outer := split_folders(root):
-        test = outer.get("test") or outer.get("val")
+    if outer := split_folders(root := unwrapped(root)):
+        test = for_testing(outer)
         return Splits(
             read_domains(outer["train"]).train, read_domains(test).train if test else None
         )

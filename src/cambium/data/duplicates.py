@@ -29,7 +29,7 @@ def _reported(where: str, images: ImageSet, groups: np.ndarray) -> int:
     strays = np.flatnonzero(groups != groups[firsts][copy_of])
     strays = np.sort(strays[np.unique(copy_of[strays], return_index=True)[1]])
     if len(strays):
-        sources = images.sources
-        pairs = [f"{sources[firsts[copy_of[row]]].name} = {sources[row].name}" for row in strays]
+        both = zip(firsts[copy_of[strays]].tolist(), strays.tolist(), strict=True)
+        pairs = [" = ".join(images.sources[row].name for row in pair) for pair in both]
         log.warning("Identical images %s, all kept: %s.", where, some(pairs, NAMED))
     return len(strays)

@@ -9,7 +9,7 @@ from pathlib import Path
 from cambium.data.decoding import is_image_name
 from cambium.data.images import ImageSet
 from cambium.data.sources import Source
-from cambium.data.splits import SPLIT_NAMES, Splits
+from cambium.data.splits import SPLIT_NAMES, Splits, for_testing
 from cambium.errors import CambiumError, some
 
 log = logging.getLogger(__name__)
@@ -20,11 +20,11 @@ COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".
 
 
 def read_folders(root: Path) -> Splits:
-    root = _unwrapped(root)
+    root = unwrapped(root)
     splits = split_folders(root)
     if not splits:
         return Splits(_read_classes(root))
-    test = splits.get("test") or splits.get("val")
+    test = for_testing(splits)
     return Splits(_read_classes(splits["train"]), _read_classes(test) if test else None)
 
 
@@ -65,7 +65,7 @@ def split_folders(root: Path) -> dict[str, Path]:
     return splits
 
 
-def _unwrapped(root: Path) -> Path:
+def unwrapped(root: Path) -> Path:
     """Unpacking an archive often adds a level, which would pass for the only class."""
     entries = (e for e in _visible(root) if _is_folder(e) or is_image_name(e.name))
     match list(islice(entries, 2)):
@@ -74,6 +74,7 @@ def _unwrapped(root: Path) -> Path:
             splits = {_split_of(entry) for entry in below if _is_folder(entry)}
             named_alike = only.name == root.resolve().name and not _split_of(only)
             if "train" in splits or (named_alike and not any(is_image_name(e.name) for e in below)):
+                log.warning("Reading %s, the only folder in %s.", only.path, root)
                 return Path(only.path)
     return root
 
@@ -117,8 +118,8 @@ def _read_classes(folder: Path) -> ImageSet:
 def _files(folder: str | Path, seen: set[str] | None = None) -> Iterator[os.DirEntry[str]]:
     """Links are followed, but to no folder twice, nor up to where other classes and splits are."""
     if seen is None:
-        above = Path(os.path.abspath(folder)).parent.resolve()
-        seen = {str(each) for each in (above, *above.parents)}
+        above = [each.resolve() for each in Path(os.path.abspath(folder)).parents[:1]]
+        seen = {str(each) for parent in above for each in (parent, *parent.parents)}
     if (real := os.path.realpath(folder)) not in seen:
         seen.add(real)
         for entry in _visible(folder):

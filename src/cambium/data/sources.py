@@ -38,6 +38,11 @@ class Source:
         assert self._id is not None
         return self._id
 
+    @property
+    def known_id(self) -> bytes | None:
+        """`id`, if that takes no reading."""
+        return self._id
+
     def read(self) -> bytes:
         try:
             content = self._content()
@@ -49,8 +54,9 @@ class Source:
         self._id = found
         return content
 
-    def open(self, least_side: int | None = None) -> Image.Image:
-        content = self.read()
+    def open(self, least_side: int | None = None, content: bytes | None = None) -> Image.Image:
+        """`content` is what `read` has just returned."""
+        content = self.read() if content is None else content
         try:
             return decode(content, least_side)
         except CambiumError as error:
@@ -70,6 +76,11 @@ class ArraySource(Source):
 
     def __init__(self, name: str, pixels: np.ndarray) -> None:
         self.name, self.pixels, self._id = name, pixels, None
+
+    def open(self, least_side: int | None = None, content: bytes | None = None) -> Image.Image:
+        if self.pixels.shape[2] == 1:
+            return Image.fromarray(self.pixels[:, :, 0]).convert("RGB")
+        return Image.fromarray(self.pixels)
 
     def _content(self) -> bytes:
         return raw_header(self.pixels.shape) + self.pixels.tobytes()

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,10 +15,17 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
 }
 
+Part = TypeVar("Part")
+
 
 class Splits(NamedTuple):
     train: ImageSet
     test: ImageSet | None = None
+
+
+def for_testing(splits: Mapping[str, Part]) -> Part | None:
+    """`val` stands in where there is no `test`."""
+    return splits.get("test", splits.get("val"))
 
 
 def stratified_split(images: ImageSet, test_share: float, seed: int) -> tuple[ImageSet, ImageSet]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from cambium.data.decoding import is_image_name
 from cambium.data.images import ImageSet
 from cambium.data.sources import Source
-from cambium.data.splits import SPLIT_NAMES, Splits
+from cambium.data.splits import SPLIT_NAMES, Splits, for_testing
 from cambium.errors import CambiumError
 from cambium.store.documents import GIB, read_text
 
@@ -42,7 +42,7 @@ def read_table(path: Path) -> Splits:
         labels.append(row["label"])
     if "train" not in parts:
         raise CambiumError(f"{path} lists no training images.")
-    test = parts.get("test") or parts.get("val")
+    test = for_testing(parts)
     return Splits(ImageSet.from_names(*parts["train"]), test and ImageSet.from_names(*test))
 
 

@@ -5,14 +5,12 @@ and a damaged or vanished chunk only means that its images are encoded again.
 """
 
 import contextlib
-import glob
 import logging
 import os
 import time
 import zlib
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -22,25 +20,31 @@ from torch import Tensor
 
 from cambium.data.sources import ID_BYTES
 from cambium.engine import distributed
-from cambium.errors import CambiumError
-from cambium.store.files import PARTIAL, cache_folder, write_atomically
+from cambium.engine.cache_files import (
+    CHUNK_NAME,
+    cap_bytes,
+    features_folder,
+    is_own,
+    plain_files,
+    prune,
+)
+from cambium.store.files import write_atomically
 
 log = logging.getLogger(__name__)
 
-CHUNK_NAME = "????????????????-????????.safetensors"
 CHUNK_ROWS = 4096
 CHUNK_SECONDS = 30  # the most work that a killed run loses
 MEMORY_BYTES = 3 * 2**29  # per table
-DEFAULT_CAP_GB = 20
 SMALL_ROWS, MOST_SMALL_CHUNKS = 512, 32  # every run opens every chunk, so small ones are joined
 
 
 class FeatureTable:
     """One encoder's features under one view. Without a key it lives in memory only."""
 
-    def __init__(self, key: str | None = None) -> None:
+    def __init__(self, key: str | None = None, width: int | None = None) -> None:
         self._folder = features_folder() / key[:32] if key else None
-        if self._folder and self._folder.is_symlink():  # a stranger's cache must not lead elsewhere
+        if self._folder and not is_own(self._folder):
+            log.warning("Not caching: %s is a link. Set CAMBIUM_CACHE instead.", self._folder)
             self._folder = None
         self._cap = cap_bytes()
         self._where: dict[bytes, tuple[str, int]] = {}  # image id: chunk, row
@@ -50,15 +54,19 @@ class FeatureTable:
         self._waiting: list[Tensor] = []
         self._flushed = time.monotonic()
         self._writable = distributed.leads()
-        for path in sorted(_plain_files(self._folder, CHUNK_NAME)) if self._folder else ():
+        for path in sorted(plain_files(self._folder, CHUNK_NAME)) if self._folder else ():
             with (
                 contextlib.suppress(OSError, TypeError, safetensors.SafetensorError),
                 safetensors.safe_open(path, "np") as chunk,
             ):
                 ids, features = chunk.get_tensor("ids").tobytes(), chunk.get_slice("features")
-                rows = [len(ids) / ID_BYTES]
-                if features.get_dtype() == "F32" and features.get_shape()[:1] == rows:
+                shape = [len(ids) / ID_BYTES, *([width] if width else features.get_shape()[1:])]
+                if features.get_dtype() == "F32" and features.get_shape() == shape:
                     self._index(path.stem, ids)
+
+    def __contains__(self, image_id: bytes) -> bool:
+        """Unlike `find`, this does not check the image's chunk."""
+        return image_id in self._where
 
     def find(self, ids: Sequence[bytes]) -> list[tuple[list[int], Tensor]]:
         """Pairs of positions in `ids` and their features. Unknown images are left out."""
@@ -106,12 +114,13 @@ class FeatureTable:
                 log.warning("Features are not being cached: %s", error)
 
     def release(self, ids: Sequence[bytes]) -> None:
-        """Forgets the large chunks that hold nothing else."""
+        """Frees the large chunks that hold nothing else."""
         places = Counter(place[0] for place in map(self._where.get, set(ids)) if place)
         for name, count in places.items():
             if count == len(self._members[name]) >= SMALL_ROWS:
                 self._loaded.pop(name, None)
-                self._forget(name)
+                if not (self._folder and self._writable):
+                    self._forget(name)
 
     def _take_small_chunks(self) -> list[str]:
         """Once there are many, their rows wait to be written again."""
@@ -162,54 +171,6 @@ class FeatureTable:
         for image_id in self._members.pop(name, ()):
             if self._where.get(image_id, ("",))[0] == name:
                 del self._where[image_id]
-
-
-def features_folder() -> Path:
-    return cache_folder() / "features"
-
-
-def cap_bytes() -> int:
-    text = os.environ.get("CAMBIUM_CACHE_GB") or DEFAULT_CAP_GB
-    try:
-        return int(float(text) * 1e9)
-    except (ValueError, OverflowError):
-        raise CambiumError(f"CAMBIUM_CACHE_GB must be a number, not {text!r}.") from None
-
-
-def chunk_files() -> list[tuple[Path, int]]:
-    """Every chunk and its size in bytes, the most recently used first."""
-    found = []
-    for path in _plain_files(features_folder(), f"*/{CHUNK_NAME}"):
-        with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
-            found.append((path, path.stat()))
-    found.sort(key=lambda entry: -entry[1].st_mtime_ns)
-    return [(path, status.st_size) for path, status in found]
-
-
-def prune(cap: int) -> None:
-    for path, size in chunk_files():
-        cap -= size
-        if cap < 0:
-            path.unlink(missing_ok=True)
-
-
-def clear(prefix: str = "") -> int:
-    """Removes the tables whose keys begin so, half-written chunks too. Returns the bytes freed."""
-    freed = 0
-    for pattern in (CHUNK_NAME, f".*{PARTIAL}"):
-        for path in _plain_files(features_folder(), f"{glob.escape(prefix)}*/{pattern}"):
-            with contextlib.suppress(FileNotFoundError):
-                freed += path.stat().st_size
-                path.unlink()
-    return freed
-
-
-def _plain_files(folder: Path, pattern: str) -> list[Path]:
-    """Links are passed over, and so is a folder that cannot be read."""
-    with contextlib.suppress(OSError):
-        found = (path for path in folder.glob(pattern) if path.is_file())
-        return [path for path in found if not (path.is_symlink() or path.parent.is_symlink())]
-    return []
 
 
 def _checksum(content: bytes) -> str:

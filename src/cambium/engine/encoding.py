@@ -20,8 +20,9 @@ from cambium.engine.cache import FeatureTable
 from cambium.engine.hardware import Hardware
 from cambium.engine.inference import over_batches
 from cambium.errors import CambiumError
-from cambium.nets import kernels
-from cambium.nets.backbone import Backbone, Description
+from cambium.nets import kernels, onednn
+from cambium.nets.backbone import Backbone
+from cambium.nets.description import Description
 from cambium.nets.locating import is_users_own
 from cambium.nets.net import MLP, Readout
 from cambium.store import fingerprints
@@ -172,11 +173,12 @@ class Features:
         if isinstance(encoder, Pretrained):
             if (encoder, view) not in self._pretrained:
                 key = self._key(encoder, view) if self.on_disk else None
-                self._pretrained[encoder, view] = FeatureTable(key)
+                width = self.backbone.width if encoder == PRETRAINED else None
+                self._pretrained[encoder, view] = FeatureTable(key, width)
             return self._pretrained[encoder, view]
         # The entry holds the tensors, so that no new tensor can take the place of one of them.
         tensors = [*encoder.parameters(), *encoder.buffers()]
-        stamp = (view, [(id(tensor), kernels.stamp(tensor)) for tensor in tensors])
+        stamp = (view, [(id(tensor), onednn.stamp(tensor)) for tensor in tensors])
         if encoder not in self._modules or self._modules[encoder].stamp != stamp:
             self._modules[encoder] = _Remembered(stamp, tensors, FeatureTable())
         return self._modules[encoder].table

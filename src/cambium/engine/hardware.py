@@ -11,7 +11,7 @@ import torch
 
 from cambium.engine import distributed
 from cambium.errors import CambiumError
-from cambium.nets.kernels import has_onednn
+from cambium.nets.onednn import has_onednn
 
 Precision = Literal["auto", "fp32", "bf16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -61,8 +61,8 @@ def over_batches(
     own = batches[group.rank :: group.size]
     if hardware.device.type == "cpu":  # each stream decodes for itself, so none waits for a decoder
         results = in_streams(lambda rows: compute(*decode(rows)), own)
-    else:
-        results = (compute(*decoded) for decoded in ahead(decode, own, workers))
+    else:  # on a thread, so that the GPU does not stand still while the results are stored
+        results = ahead(lambda decoded: compute(*decoded), ahead(decode, own, workers), 1)
     exchanged = 1 if group.size == 1 else EXCHANGED_BATCHES
     with contextlib.closing(results):  # type: ignore[type-var]
         for _ in range(0, len(batches), exchanged * group.size):

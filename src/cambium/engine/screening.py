@@ -1,8 +1,8 @@
 """Finding unreadable images before any learning starts."""
 
+import contextlib
 import logging
 
-import numpy as np
 import torch
 
 from cambium import progress
@@ -15,7 +15,8 @@ from cambium.errors import CambiumError, UnreadableImagesError
 
 log = logging.getLogger(__name__)
 
-GROUP = 64  # images per task of the thread pool
+GROUP = 16  # images per task of the thread pool
+TINY_BYTES = 2**13
 
 
 class Screen:
@@ -41,35 +42,30 @@ class Screen:
         return kept, lines
 
     def _faults(self, sources: list[Source]) -> dict[Source, str]:
-        faults, present = {}, []
-        with progress.bar("Reading", len(sources), self.shown) as advance:
-            for start in range(0, len(sources), GROUP):
-                for source in sources[start : start + GROUP]:
-                    try:
-                        present.append((source, source.id))
-                    except CambiumError as error:
-                        faults[source] = str(error)
-                advance(GROUP)
-        known = np.zeros(len(present), bool)
-        for positions, _ in self._passed.find([image_id for _, image_id in present]):
-            known[positions] = True
-        new = [present[position][0] for position in np.flatnonzero(~known)]
-        groups = [new[start : start + GROUP] for start in range(0, len(new), GROUP)]
-        with progress.bar("Checking", len(new), self.shown) as advance:
-            for group, found in zip(groups, ahead(_decode, groups, self.workers), strict=True):
+        faults: dict[Source, str] = {}
+        groups = [sources[at : at + GROUP] for at in range(0, len(sources), GROUP)]
+        tiny = False  # threads that decode such files spend their time waiting for the interpreter
+        with contextlib.suppress(CambiumError):
+            tiny = bool(sources) and len(sources[0].read()) < TINY_BYTES
+        checked = map(self._check, groups) if tiny else ahead(self._check, groups, self.workers)
+        with progress.bar("Checking", len(sources), self.shown) as advance:
+            for passed, found in checked:
                 faults |= found
-                if passed := [source.id for source in group if source not in found]:
+                if passed:
                     self._passed.add(passed, torch.empty(len(passed), 0))
-                advance(len(group))
+                advance(GROUP)
         self._passed.flush()
-        return {source: faults[source] for source in sources if source in faults}
+        return faults
 
-
-def _decode(sources: list[Source]) -> dict[Source, str]:
-    faults = {}
-    for source in sources:
-        try:
-            source.open(least_side=1)
-        except CambiumError as error:
-            faults[source] = str(error)
-    return faults
+    def _check(self, sources: list[Source]) -> tuple[list[bytes], dict[Source, str]]:
+        """The images that have passed for the first time, and what is wrong with others."""
+        passed, faults = [], {}
+        for source in sources:
+            try:
+                content = None if source.known_id else source.read()
+                if source.id not in self._passed:
+                    source.open(1, content)
+                    passed.append(source.id)
+            except CambiumError as error:
+                faults[source] = str(error)
+        return passed, faults

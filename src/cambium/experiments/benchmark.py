@@ -19,7 +19,7 @@ from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
 from cambium.engine import distributed
 from cambium.engine.encoding import Pretrained
-from cambium.experiments import costs, machine, scenarios
+from cambium.experiments import costs, machine, staging
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.board import Board
 from cambium.experiments.examining import Examination, examine
@@ -48,7 +48,7 @@ class Benchmark:
         self.boundaries, self.tensorboard = options.boundaries, options.tensorboard
         self.reference: Result | None = None
         method, engine = model.method, model.engine
-        self.scenario = scenarios.build(options, data, engine.view)
+        self.scenario = staging.build(options, data, engine.view)
         model.plan = Plan(len(self.scenario.totals), len(self.scenario.classes))
         self.settings: dict[str, Any] = {
             "cambium": cambium.__version__,

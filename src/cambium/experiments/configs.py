@@ -14,11 +14,10 @@ from cambium.errors import CambiumError
 from cambium.experiments import pilot, recipes
 from cambium.experiments.options import RunOptions
 from cambium.settings import Settings
-from cambium.store.documents import MIB, read_bytes, read_text
+from cambium.store.documents import read_bytes
 
 Options = TypeVar("Options", bound=Settings)
 
-LIMIT = ("a config", MIB)
 MOST_EXTENDED = 8
 TABLES = ("settings", "view", "ppo")
 # Two ways to say one thing: an override of either kind displaces the config's other kind.
@@ -69,14 +68,14 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(recipes.locate(path), *LIMIT)
+    text = recipes.read(path)
     with _naming(path):
         return tomllib.loads(text)
 
 
 def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
-        content = read_bytes(recipes.locate(path), *LIMIT)
+        content = read_bytes(recipes.locate(path), *recipes.LIMIT)
         with _naming(path):
             values = json.loads(content, object_pairs_hook=_without_repeats)
             if not isinstance(values, dict):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cambium.data.images import ImageSet
-from cambium.experiments.scenarios import Scenario
+from cambium.experiments.scenario import Scenario
 from cambium.methods.base import Scores
 from cambium.metrics import Answers, Evaluation, Percent, percent
 from cambium.model import Model

@@ -10,7 +10,7 @@ from torch import Tensor
 from cambium import metrics
 from cambium.data.stage import Layout
 from cambium.experiments.results import Probe
-from cambium.experiments.scenarios import Scenario
+from cambium.experiments.scenario import Scenario
 from cambium.methods.base import Method
 from cambium.metrics import Percent
 from cambium.model import Model

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from cambium.errors import CambiumError, suggestion
+from cambium.store.documents import MIB, read_text
 
+LIMIT = ("a config", MIB)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them within the package, and a checkout beside `src/`.
 FOLDER = next(filter(Path.is_dir, [_PACKAGE / "recipes"]), _PACKAGE.parents[1] / "recipes")
@@ -12,6 +14,10 @@ FOLDER = next(filter(Path.is_dir, [_PACKAGE / "recipes"]), _PACKAGE.parents[1] /
 def available() -> list[str]:
     """As `--config` takes them, in any working directory."""
     return sorted(path.relative_to(FOLDER.parent).as_posix() for path in FOLDER.rglob("*.toml"))
+
+
+def read(path: Path) -> str:
+    return read_text(locate(path), *LIMIT)
 
 
 def locate(path: Path) -> Path:

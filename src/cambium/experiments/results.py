@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from cambium import metrics
 from cambium.errors import CambiumError
@@ -98,6 +99,44 @@ class Summary(BaseModel):
         return cls(average_accuracy=metrics.mean(curve), final_accuracy=curve[-1])
 
 
+class _Named(BaseModel):
+    name: str
+
+
+class _Data(_Named):
+    fingerprint: str
+    train_images: int
+    test_images: int
+
+
+class _Backbone(BaseModel):
+    architecture: _Named
+    fingerprint: str
+
+
+class _Protocol(BaseModel):
+    """The settings that readers of a result rely on."""
+
+    method: str
+    method_source: str | None
+    hyperparameters: dict[str, Any]
+    backbone: _Backbone
+    view: dict[str, Any]
+    precision: str
+    data: _Data
+    seed: int
+    scenario: str
+    class_order: list[str]
+    stage_sizes: list[int] = Field(min_length=1)
+    domains: list[str] = []
+
+
+class _Epoch(BaseModel):
+    phase: str
+    epoch: int
+    losses: dict[str, float]
+
+
 class Result(BaseModel):
     format: int = FORMAT
     average_accuracy: Percent
@@ -123,12 +162,24 @@ class Result(BaseModel):
     prompt_usage: list[list[float]] | None = None
     """For each stage's test images, each prompt's share of their choices at the end."""
     settings: dict[str, Any]
-    stages: list[StageResult]
+    stages: list[StageResult] = Field(min_length=1)
     accuracy_matrix: list[list[Percent]]
     """Square; None above the diagonal."""
     stage_confusion: list[list[int]]
     per_class: dict[str, Percent]
     folder: Path | None = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        _Protocol.model_validate(self.settings, strict=True)
+        matrix = self.accuracy_matrix
+        squares = [matrix, *filter(None, [self.stage_confusion])]
+        counts = {len(self.stages), *map(len, squares), *map(len, chain(*squares))}
+        if len(counts) > 1 or any(len(s.by_stage) != n for n, s in enumerate(self.stages, 1)):
+            raise ValueError("its stages do not add up")
+        for stage in self.stages:
+            list(map(_Epoch.model_validate, stage.history))
+        return self
 
     @classmethod
     def of(cls, stages: list[StageResult], last: Evaluation, **facts: Any) -> Self:

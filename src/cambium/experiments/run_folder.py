@@ -87,9 +87,8 @@ class RunFolder:
         progress, saved = self._read_progress(), versions.versions(self.checkpoint / MODEL)
         if not (progress and saved):
             return []
-        return progress.stages[
-            : int(versions.read_manifest(self.checkpoint / MODEL, saved[-1]).note)
-        ]
+        note = versions.read_manifest(self.checkpoint / MODEL, saved[-1]).note
+        return progress.stages[: int(note)] if note.isdecimal() else []
 
     def save_stage(self, model: Model, stages: list[StageResult]) -> None:
         """The stages go first, so the checkpoint's model is never ahead of them."""

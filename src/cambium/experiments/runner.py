@@ -23,6 +23,7 @@ from cambium.experiments.run_folder import RESULTS, RunFolder, identity, is_fini
 from cambium.methods.network import NetMethod
 from cambium.model import Model
 from cambium.store import fingerprints
+from cambium.store.files import inside
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def _execute(
         if options.reference:
             before = time.perf_counter()
             benchmark.reference = _reference(
-                options.reference / subfolder, benchmark, options, data
+                inside(options.reference, subfolder), benchmark, options, data
             )
             benchmark.started += time.perf_counter() - before
         if out is None and default_parent:
@@ -98,7 +99,7 @@ def _execute(
         if out is None:
             yield benchmark.run(None)
         else:
-            folder = RunFolder(out / subfolder, benchmark.settings)
+            folder = RunFolder(inside(out, subfolder), benchmark.settings)
             resuming = not distributed.led(partial(_are_finished, out, subfolders))
             with folder.claimed(options.overwrite):
                 earlier = folder.finished() if resuming and not options.overwrite else None

@@ -92,10 +92,14 @@ class Method(nn.Module, ABC):
     @torch.no_grad()
     def scores_now(self, pixels: Tensor) -> Scores:
         """`forward` for one batch that is on the device already, with no cache in between."""
-        backbone, encoders = self.engine.backbone, self.encoders().items()
         with kernels.computing_in(self.engine.hardware.dtype):
-            inputs = {name: as_function(encoder, backbone)(pixels) for name, encoder in encoders}
-            return self(inputs | {"pixels": pixels} if self.reads_pixels else inputs)
+            return self.from_pixels(pixels)
+
+    def from_pixels(self, pixels: Tensor) -> Scores:
+        """The encoders and `forward` as one function, which is also what an export holds."""
+        backbone, encoders = self.engine.backbone, self.encoders().items()
+        inputs = {name: as_function(encoder, backbone)(pixels) for name, encoder in encoders}
+        return self(inputs | {"pixels": pixels} if self.reads_pixels else inputs)
 
     @property
     def output_count(self) -> int:

@@ -3,20 +3,17 @@
 Wu et al., "Large Scale Incremental Learning", arXiv 1905.13260.
 """
 
+from typing import Any
+
 import numpy as np
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
-from torch import Tensor, nn
-from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
-from cambium.engine.trainer import Trainer
 from cambium.methods.rebalancing import RebalancingMethod
 from cambium.methods.registry import register
+from cambium.parts.correction import correct
 from cambium.parts.exemplars import rows_by_class
 from cambium.parts.heads import CorrectedHead
 
@@ -57,17 +54,7 @@ class BiC(RebalancingMethod):
         return held & (len(set(images.labels[held] < stage.known)) == 2)
 
     def _correct(self, stage: Stage, images: ImageSet) -> None:
-        settings, engine, new = self.settings, self.engine, slice(stage.known, None)
-        pair = nn.ParameterDict({"scale": torch.ones(()), "shift": torch.zeros(())}).to(
-            engine.device
-        )
-
-        def loss(batch: Batch) -> Named:
-            old_logits, new_logits = batch.pixels.tensor_split([stage.known], 1)
-            logits = torch.cat([old_logits, pair["scale"] * new_logits + pair["shift"]], 1)
-            decay: Tensor = settings.shift_decay * pair["shift"] ** 2 / 2
-            return {"ce": F.cross_entropy(logits, batch.labels), "decay": decay}
-
+        settings, logits = self.settings, self.engine.as_batch(self.outputs(images), images)
         # Adam, since the slope by the scale grows with the logits, which differ from net to net.
         training = Training(
             epochs=settings.correction_epochs,
@@ -76,7 +63,5 @@ class BiC(RebalancingMethod):
             schedule="cosine",
             lr=0.05,
         )
-        Trainer(engine, pair, training, "correct").fit(
-            loss, engine.as_batch(self.outputs(images), images)
-        )
-        self.head.scale[new], self.head.shift[new] = pair["scale"].detach(), pair["shift"].detach()
+        options: dict[str, Any] = {"start": stage.known, "shift_decay": settings.shift_decay}
+        correct(self.engine, self.head, logits, training, "correct", **options)

@@ -15,7 +15,7 @@ from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.methods.analytic import AnalyticMethod
 from cambium.methods.registry import register
-from cambium.nets import kernels
+from cambium.nets import onednn
 from cambium.parts.gaussians import ClassGaussians
 
 
@@ -45,7 +45,7 @@ class FeCAM(AnalyticMethod):
         unit, distances = F.normalize(features), []
         for mean, precision in map(self._metric, range(self.total)):
             away = unit - mean
-            distances.append((kernels.product(away, precision.T) * away).sum(1))
+            distances.append((onednn.product(away, precision.T) * away).sum(1))
         return -torch.stack(distances, 1)
 
     def _metric(self, label: int) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,11 @@ Classes have equal priors, so one with few images is not crowded out.
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional as F
 
 from cambium.methods.base import Inputs, Method, Scores
 from cambium.methods.registry import register
 from cambium.methods.statistical import StatisticalMethod
+from cambium.nets import onednn
 from cambium.parts.statistics import oas_shrinkage, shrunk
 
 
@@ -38,4 +38,5 @@ class LDA(StatisticalMethod):
         return {"weight": weight, "bias": -(weight * (means + centre)).sum(1) / 2}
 
     def forward(self, inputs: Inputs) -> Scores:
-        return {"head": F.linear(inputs["features"], self.derived["weight"], self.derived["bias"])}
+        head = self.derived
+        return {"head": onednn.product(inputs["features"], head["weight"].T) + head["bias"]}

@@ -17,7 +17,7 @@ from cambium.engine.core import Engine
 from cambium.engine.state import VariableState
 from cambium.methods.analytic import RidgeMethod
 from cambium.methods.registry import register
-from cambium.nets.kernels import product
+from cambium.nets.onednn import product
 from cambium.parts.first_stage import Kind
 
 NEGLIGIBLE = 1e-7  # of the largest eigenvalue: the products are rounded to float32

@@ -10,16 +10,13 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import nn
-from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Optimizer, Training
-from cambium.engine.trainer import Trainer
 from cambium.methods.der_dark import DarkReplay
 from cambium.methods.registry import register
+from cambium.parts.correction import correct
 from cambium.parts.heads import CorrectedHead
 from cambium.parts.reservoir import Policy
 
@@ -77,26 +74,11 @@ class RealDEEL(DarkReplay):
             for part in stored["pixels"].split(settings.batch_size)
         )
         logits = torch.cat([self.scores_now(pixels)["head"] for pixels in parts])
-        count = logits.shape[1]
-        fitted = nn.ParameterDict({"scale": torch.ones(count), "shift": torch.zeros(count)}).to(
-            device
-        )
-
-        def loss(batch: Batch) -> Named:
-            return {
-                "ce": F.cross_entropy(
-                    fitted["scale"] * batch.pixels + fitted["shift"], batch.labels
-                )
-            }
-
         training = Training(
             epochs=settings.calibration_epochs,
             batch_size=settings.batch_size,
             optimizer="adam",
             lr=settings.calibration_lr,
         )
-        Trainer(self.engine, fitted, training, "calibrate").fit(
-            loss, Batch(logits, stored["labels"].to(device))
-        )
-        self.head.scale[:count] = fitted["scale"].detach()
-        self.head.shift[:count] = fitted["shift"].detach()
+        batch = Batch(logits, stored["labels"].to(device))
+        correct(self.engine, self.head, batch, training, "calibrate", per_class=True)

@@ -24,6 +24,7 @@ _registered: dict[str, type[Method]] = {}
 
 
 def register(name: str) -> Callable[[Class], Class]:
+    """Decorates a `Method`, so that `--method`, recipes and saved models find it by this name."""
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
         raise CambiumError(f"A method's name is lower case with hyphens, unlike {name!r}.")
 

@@ -16,7 +16,8 @@ from cambium.model.core import Model
 from cambium.model.ledger import GROUPS, Ledger
 from cambium.model.options import Runtime
 from cambium.model.record import Record
-from cambium.nets.backbone import Backbone, Description
+from cambium.nets.backbone import Backbone
+from cambium.nets.description import Description
 from cambium.nets.locating import is_local
 from cambium.store import chunks, versions
 

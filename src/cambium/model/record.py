@@ -9,7 +9,7 @@ from cambium.data.view import View
 from cambium.engine.hardware import Precision
 from cambium.model.calibration import Calibration
 from cambium.model.retired import Retired
-from cambium.nets.backbone import Description
+from cambium.nets.description import Description
 
 
 class Record(BaseModel):
@@ -39,6 +39,9 @@ class Record(BaseModel):
         counts = {max([0, *self.totals]), len(self.classes), len(self.photos)}
         if self.totals != sorted(self.totals) or len(counts) > 1:
             raise ValueError("its stages do not add up to its classes")
+        own = (self.backbone.size, self.backbone.architecture.view.channels)
+        if (self.view.size, self.view.channels) != own:
+            raise ValueError("its view does not fit its backbone")
         return self
 
 

@@ -1,82 +1,23 @@
-"""A pre-trained net's identity, and the net itself once something needs it.
+"""A pre-trained net's identity, and the net itself once something needs it."""
 
-Importing timm and loading weights takes seconds. A run whose features are all cached needs
-neither, so what is known about a backbone is remembered in the cache folder.
-"""
-
-import contextlib
 import copy
-import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
 import torch
-from pydantic import BaseModel, ConfigDict
-from torch import Tensor
 
 from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets import scratch
+from cambium.nets.description import Description, Memo, Weights
 from cambium.nets.locating import Architecture, is_local, is_users_own, locate
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
-from cambium.store.documents import read_json
-
-Weights = Mapping[str, Tensor]
-
-
-class Description(BaseModel):
-    """What a saved model and a result record of their backbone."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    architecture: Architecture
-    hub_name: str | None
-    """The name to download it by; None for weights from a local file."""
-    fingerprint: str
-    """Of the checkpoint's tensors."""
-    size: int
-    """The side of the input in pixels."""
-    width: int
-    """The length of the pooled feature."""
-    depth: int | None
-    """The number of blocks of a plain ViT; None for any other net."""
-
-
-class _Remembered(BaseModel):
-    description: Description
-    path: Path
-    stamp: tuple[int, ...]
-
-    @classmethod
-    def recalled(cls, memo: Path) -> Self | None:
-        """None if the memo is missing or damaged, or its weights' file has changed."""
-        with contextlib.suppress(CambiumError, OSError, ValueError, TypeError):
-            checksum, content = read_json(memo)
-            if checksum == fingerprints.of_json(content):
-                known = cls.model_validate(content)
-                return known if known.stamp == files.stamp(known.path) else None
-        return None
-
-    def write(self, memo: Path) -> None:
-        content = self.model_dump(mode="json")
-        with contextlib.suppress(OSError):  # a read-only cache only costs time
-            text = json.dumps([fingerprints.of_json(content), content])
-            files.write_atomically(memo, text.encode())
-
-    def read(self) -> Weights:
-        from cambium.nets.building import read_weights
-
-        weights = read_weights(self.path)
-        touched = files.stamp(self.path) != self.stamp
-        if touched and fingerprints.of_tensors(weights) != self.description.fingerprint:
-            raise CambiumError(f"The weights in {self.path} have changed while in use.")
-        return weights
 
 
 class Backbone:
@@ -97,9 +38,9 @@ class Backbone:
         request = [name, weights and str(weights.resolve()), size, version("timm")]
         memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         # A folder's config.json, like a user's code, may change without the weights.
-        if not (is_local(name) or is_users_own(name)) and (known := _Remembered.recalled(memo)):
-            read = cache(lambda: _owned(known.read())) if local else known.read
-            return cls(known.description, read)
+        if not (is_local(name) or is_users_own(name)) and (known := Memo.recalled(memo)):
+            read = known.read
+            return cls(known.description, cache(lambda: _owned(read())) if local else read)
         from cambium.nets.building import read_weights
 
         architecture, path = locate(name, weights)
@@ -107,7 +48,7 @@ class Backbone:
         exact = name if name.startswith("hf-hub:") else architecture.name
         tensors = _owned(read_weights(path)) if local else read_weights(path)
         built = cls.from_weights(architecture, tensors, size, None if local else exact)
-        known = _Remembered(description=built.description, path=path, stamp=stamp)
+        known = Memo(description=built.description, path=path, stamp=stamp)
         if not local:  # local weights stay in memory: saving must not depend on their file
             built.weights = known.read
         known.write(memo)

@@ -13,6 +13,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor
 
 from cambium.errors import CambiumError, some
+from cambium.nets import kernels
 from cambium.nets.locating import TORCHVISION_PREFIX, Architecture, registered
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
@@ -52,7 +53,7 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
 
 
 def wrapped(model: Any) -> Net:
-    net = ViT(model) if _is_plain_vit(model) else Net(_channels_last(model))
+    net = ViT(model) if _is_plain_vit(model) else Net(_tuned(model))
     return net.requires_grad_(False).eval()
 
 
@@ -95,7 +96,7 @@ def _create(architecture: Architecture) -> Any:
                 if not list(model.buffers()):  # a checkpoint may not have those
                     return model.to_empty(device="cpu")
             return create(pretrained=False, pretrained_cfg=config, **arguments)
-    except (TypeError, ValueError, AssertionError, RuntimeError) as error:
+    except Exception as error:  # the arguments may be a stranger's
         raise CambiumError(f"timm cannot build {architecture.name}: {error}") from error
 
 
@@ -141,8 +142,13 @@ def _is_plain_vit(model: Any) -> bool:
     )
 
 
-def _channels_last(model: Any) -> Any:
+def _tuned(model: Any) -> Any:
+    faster: dict[type, type] = {
+        torch.nn.Conv2d: kernels.Convolution,
+        torch.nn.Linear: kernels.Linear,
+    }
     for layer in model.modules():
+        layer.__class__ = faster.get(type(layer), type(layer))
         if isinstance(layer, torch.nn.Conv2d):
             layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
     return model

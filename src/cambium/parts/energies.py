@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cambium.engine.state import VariableState
-from cambium.nets.kernels import product
+from cambium.nets.onednn import product
 
 STEP = 1e-5  # of the share of its energy that each stage keeps
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cambium.engine.state import VariableState
-from cambium.nets import kernels
+from cambium.nets import onednn
 from cambium.parts.exemplars import rows_by_class
 
 Spread = Literal["covariance", "variance", "centroids"]
@@ -74,7 +74,7 @@ class ClassGaussians(VariableState):
         for index, rows in enumerate(rows_by_class(components.numpy())):
             root = self.tensors[f"root{index}"]
             noise = torch.randn(len(rows), len(root))
-            deviations[rows] += kernels.product(noise, root) if root.ndim == 2 else noise * root
+            deviations[rows] += onednn.product(noise, root) if root.ndim == 2 else noise * root
         return deviations, components
 
     def follow(self, before: Tensor, after: Tensor, radius: float) -> None:

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cambium.nets import onednn
+
 
 def cosine(features: Tensor, rows: Tensor) -> Tensor:
     """(B, D) and (C, D) to (B, C)."""
-    return F.normalize(features, dim=-1) @ F.normalize(rows, dim=-1).T
+    return onednn.product(F.normalize(features, dim=-1), F.normalize(rows, dim=-1).T)
 
 
 @contextmanager

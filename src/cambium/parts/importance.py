@@ -84,7 +84,14 @@ def _together(
     """One backward pass for each objective, unless a parameter is used in an unknown way."""
     with Uses(trained, len(batch)) as uses:
         values = list(objectives(batch))
-    outputs = [use.output for use in uses.found]
+    outputs, seen = [use.output for use in uses.found], {use.name for use in uses.found}
+    if not (uses.understood and outputs):
+        return None
+    # A use within a function of the user's own, or in a compiled module, shows only in the graph.
+    if unseen := [parameter for name, parameter in trained.items() if name not in seen]:
+        found = torch.autograd.grad(values[0].sum(), unseen, retain_graph=True, allow_unused=True)
+        if any(gradient is not None for gradient in found):
+            return None
 
     def totals() -> Iterator[tuple[str, Tensor]]:
         for value in values:
@@ -93,4 +100,4 @@ def _together(
                 if delta is not None:
                     yield use.name, use.total(delta, power)
 
-    return totals() if uses.understood and outputs else None
+    return totals()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cambium.data.images import ImageSet
 from cambium.engine.core import Engine
-from cambium.nets import kernels
+from cambium.nets import kernels, onednn
 from cambium.nets.insertions import Insertions
 from cambium.nets.vit import UNTOUCHED
 
@@ -34,7 +34,7 @@ def token_moments(
         def record(key: Key, tokens: Tensor) -> Tensor:
             x = tokens.flatten(0, 1).float()
             with kernels.computing_in(torch.float32), kernels.autocast(x.device):
-                squares = kernels.product(x.T.contiguous(), x)
+                squares = onednn.product(x.T.contiguous(), x)
             sums[key] = (x.sum(0) / tokens.shape[1], squares / tokens.shape[1])
             return tokens
 

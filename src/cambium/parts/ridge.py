@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
-from cambium.nets import kernels
+from cambium.nets import onednn
 
 Width = Annotated[int, Field(ge=1, le=50_000)]
 """Of features whose Gram matrix is kept: it takes 20 GB at the limit."""
@@ -51,7 +51,7 @@ class RandomFeatures(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if not len(self.matrix):
             return features
-        return self.activation(kernels.product(features, self.matrix.T))
+        return self.activation(onednn.product(features, self.matrix.T))
 
     def in_blocks(self, features: Tensor) -> Iterator[Tensor]:
         """Consecutive rows, on the device of `features`."""
@@ -60,7 +60,7 @@ class RandomFeatures(nn.Module):
 
     def through(self, features: Tensor, weight: Tensor) -> Tensor:
         """h @ weight, without all of h at once."""
-        return torch.cat([kernels.product(h, weight) for h in self.in_blocks(features)])
+        return torch.cat([onednn.product(h, weight) for h in self.in_blocks(features)])
 
 
 class RidgeSums(VariableState):

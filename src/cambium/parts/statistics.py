@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
-from cambium.nets import kernels
+from cambium.nets import onednn
 
 BLOCK_ROWS = 4096  # converted to float64 at a time
 NUMPY_ROWS = 2048
@@ -156,7 +156,7 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
         identity = shrinkage * variance * float(matrix.norm(dim=0).double().square().sum())
         fitted = (len(matrix) - identity) / (1 - shrinkage)
     else:
-        fitted = float(kernels.product(covariance.float(), matrix).mul_(matrix).sum())
+        fitted = float(onednn.product(covariance.float(), matrix).mul_(matrix).sum())
     return matrix, fitted / max(1e-6, 1 - (1 - shrinkage) * fitted / max(1, degrees))
 
 
@@ -177,7 +177,7 @@ def _inverse_of_lower(factor: Tensor) -> Tensor:
     half, inverse = len(factor) // 2, torch.zeros(factor.shape)
     first = inverse[:half, :half] = _inverse_of_lower(factor[:half, :half])
     second = inverse[half:, half:] = _inverse_of_lower(factor[half:, half:])
-    inverse[half:, :half] = -kernels.product(
-        second, kernels.product(factor[half:, :half].contiguous(), first)
+    inverse[half:, :half] = -onednn.product(
+        second, onednn.product(factor[half:, :half].contiguous(), first)
     )
     return inverse

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from cambium.nets import kernels
+from cambium.nets import onednn
 
 # Of single examples' gradients at a time. On a CPU they then stay in the cache.
 CPU_VALUES, GPU_VALUES = 2**19, 2**26
@@ -110,7 +110,7 @@ def _products(deltas: Tensor, inputs: Tensor, power: int) -> Tensor:
     """For (examples, positions, outputs) and (examples, positions, inputs)."""
     inputs = inputs.to(deltas.dtype)
     if deltas.shape[1] == 1:  # Σ |δ aᵀ|^p = (|δ|^p)ᵀ |a|^p
-        return kernels.product(raised(deltas[:, 0], power).T, raised(inputs[:, 0], power))
+        return onednn.product(raised(deltas[:, 0], power).T, raised(inputs[:, 0], power))
     shape = (deltas.shape[2], inputs.shape[2])
     count = (CPU_VALUES if deltas.is_cpu else GPU_VALUES) // math.prod(shape)
     count = min(max(1, count), len(deltas))

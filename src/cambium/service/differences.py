@@ -10,7 +10,8 @@ from cambium.data.stage import Plan
 from cambium.methods.graft import Graft
 from cambium.model import Model
 from cambium.model.options import ModelOptions
-from cambium.nets.backbone import Backbone, Description
+from cambium.nets.backbone import Backbone
+from cambium.nets.description import Description
 
 
 def between(first: Model, second: Model) -> list[str]:

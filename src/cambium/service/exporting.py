@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from cambium import defaults
 from cambium.data.objects import read_unlabelled
-from cambium.engine.encoding import as_function
 from cambium.errors import CambiumError, needs_extra
 from cambium.model import Model
 from cambium.store.files import write_atomically
@@ -81,18 +80,11 @@ class _Whole(nn.Module):
 
     def __init__(self, model: Model, least: float) -> None:
         super().__init__()
-        self.method, self.net, self.backbone = (
-            model.method,
-            model.engine.backbone.net,
-            model.engine.backbone,
-        )
+        self.method, self.net = model.method, model.engine.backbone.net
         self.calibration, self.least = model.calibration, least
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        encoders = self.method.encoders().items()
-        inputs = {name: as_function(encoder, self.backbone)(pixels) for name, encoder in encoders}
-        heads = self.method(inputs | {"pixels": pixels} if self.method.reads_pixels else inputs)
-        scores = next(iter(heads.values()))
+        scores = next(iter(self.method.from_pixels(pixels).values()))
         probabilities = self.calibration.probabilities(scores)[0]
         return scores[0].argmax(), probabilities.max(), scores.max() < self.least, probabilities
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from cambium.engine import cache
+from cambium.engine import cache_files
 from cambium.engine.encoding import key_prefix
 from cambium.errors import CambiumError, DamagedError
 from cambium.model.loading import record_of
@@ -93,7 +93,9 @@ def purge(folder: str | os.PathLike[str]) -> Purge:
         record = record_of(versions.read(folder).manifest, folder)  # it must be intact
         earlier = len(versions.versions(folder)) - 1
         versions.prune(folder, keep=1)
-    return Purge(earlier, cache.clear(key_prefix(record.backbone)) + cache.clear("readable-"))
+    return Purge(
+        earlier, cache_files.clear(key_prefix(record.backbone)) + cache_files.clear("readable-")
+    )
 
 
 def _previous(folder: Path) -> versions.Version:

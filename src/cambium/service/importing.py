@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from cambium.nets.backbone import Backbone
 from cambium.nets.building import read_weights
 from cambium.nets.classifiers import Classifier, take_apart
 from cambium.nets.locating import HUB_PREFIX, Architecture, locate, registered, view_of
+from cambium.store.documents import read_json
 
 NEEDS_ARCHITECTURE = (
     "Give the classifier's architecture: --backbone resnet50 for timm's, or "
@@ -113,7 +113,7 @@ def _classes(labels: Any, config: Path | None) -> list[str]:
     if isinstance(labels, str | os.PathLike):
         return read_label_list(Path(labels))
     if labels is None and config and config.is_file():
-        labels = json.loads(config.read_bytes()).get("label_names")
+        labels = read_json(config).get("label_names")
     if labels is None:
         raise CambiumError(
             "Give the names of the classifier's outputs, in their order: --labels FILE, with a "

@@ -31,10 +31,10 @@ def read_text(path: Path, kind: str, limit: int) -> str:
         ) from None
 
 
-def read_json(path: Path, kind: str = "JSON", limit: int = GIB, **options: Any) -> Any:
+def read_json(path: Path) -> Any:
     """Raises `ValueError` for whatever is not JSON."""
     try:
-        return json.loads(read_bytes(path, kind, limit), **options)
+        return json.loads(read_bytes(path, "JSON", GIB))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

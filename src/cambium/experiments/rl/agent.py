@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,12 +14,11 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
-from torch import Tensor, nn
+from torch import nn
 
 from cambium import progress
 from cambium.engine import randomness
@@ -29,7 +27,7 @@ from cambium.errors import CambiumError
 from cambium.experiments.rl import methods
 from cambium.experiments.rl.spaces import Env, Spaces
 from cambium.experiments.rl.tasks import Task
-from cambium.parts.reservoir import Reservoir
+from cambium.experiments.rl.watching import Watcher
 from cambium.settings import Settings
 from cambium.store.files import write_atomically
 
@@ -122,7 +120,7 @@ class Agent(nn.Module):
                 **options,
             )
             ppo.set_logger(Logger(None, []))
-            ppo.policy, watcher = policy, _Watcher(self.method.sample_size, rng, advance)
+            ppo.policy, watcher = policy, Watcher(self.method.sample_size, rng, advance)
             policy.optimizer = policy.optimizer_class(
                 policy.parameters(), **policy.optimizer_kwargs
             )
@@ -194,38 +192,3 @@ def notes_of(file: Path) -> dict[str, str]:
 
 def _as_task(task: Any) -> Task:
     return task if isinstance(task, Task) else Task.parse(task, "A task")
-
-
-class _Watcher(BaseCallback):
-    def __init__(
-        self, sample_size: int, rng: np.random.Generator, advance: Callable[[int], None]
-    ) -> None:
-        super().__init__()
-        self.sample, self.rng, self.advance = Reservoir(sample_size), rng, advance
-        self.episodes: list[tuple[int, float]] = []
-        self.losses: dict[str, list[float]] = defaultdict(list)
-        self._terms: dict[str, list[Tensor]] = defaultdict(list)
-
-    def note(self, terms: Mapping[str, Tensor]) -> None:
-        for name, value in terms.items():
-            self._terms[name].append(value)
-
-    def _on_step(self) -> bool:
-        for row in np.flatnonzero(self.locals["dones"]):
-            self.episodes.append(
-                (self.num_timesteps, float(self.locals["infos"][row]["episode"]["r"]))
-            )
-        return True
-
-    def _on_rollout_end(self) -> None:
-        observations = torch.from_numpy(self.locals["rollout_buffer"].observations).flatten(0, 1)
-        if self.sample.capacity:
-            self.sample.offer(self.rng, observations=observations)
-        self.advance(len(observations))
-
-    def _on_rollout_start(self) -> None:
-        for name, values in self._terms.items():
-            self.losses[name].append(float(torch.stack(values).mean()))
-        self._terms.clear()
-
-    _on_training_end = _on_rollout_start

@@ -25,7 +25,7 @@ from cambium.experiments.rl.tasks import Task
 from cambium.experiments.run_folder import RESULTS
 from cambium.store import fingerprints
 from cambium.store.documents import read_json
-from cambium.store.files import exclusively, write_atomically
+from cambium.store.files import exclusively, inside, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any])
     """One for each seed. Several get a subfolder each."""
     runs = configs.for_each_seed(Options, configs.merged(config, overrides))
     return [
-        run.model_copy(update={"out": run.out / f"seed-{run.seed}"})
+        run.model_copy(update={"out": inside(run.out, f"seed-{run.seed}")})
         if run.out and runs[1:]
         else run
         for run in runs

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,10 @@ class Task(submitit.helpers.Checkpointable):
 def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterator[Outcome]:
     submitted: list[Any] = []
     try:
-        executor = submitit.SlurmExecutor(logs, max_num_timeout=MOST_TIMEOUTS)
+        # Results come back as pickles named by job numbers, so no earlier file may lie there.
+        executor = submitit.SlurmExecutor(
+            logs / uuid.uuid4().hex[:12], max_num_timeout=MOST_TIMEOUTS
+        )
         executor.update_parameters(**USUAL | dict(resources))
         task = Task()  # type: ignore[no-untyped-call]
         for start in range(0, len(jobs), ARRAY_SIZE):

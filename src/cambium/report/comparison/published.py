@@ -30,13 +30,14 @@ def published(run: Run) -> Published | None:
         return None
     from cambium.data.view import NAMED_VIEWS, View
 
+    view = View().model_dump(mode="json") | s["view"]
     for table in _tables():
         figures = table.get(dataset, {}).get(run.method)
         if (
             figures
             and table["backbone"] == s["backbone"]["architecture"]["name"]
             and table.get("stages", 10) == len(sizes)
-            and NAMED_VIEWS[table.get("preprocess", "pilot")] == View(**s["view"])
+            and NAMED_VIEWS[table.get("preprocess", "pilot")].model_dump(mode="json") == view
         ):
             return Published(figures[0], figures[1], table["source"])
     return None

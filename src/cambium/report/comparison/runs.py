@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from pydantic import SkipValidation
+from pydantic.dataclasses import dataclass
 
 from cambium.errors import CambiumError
 from cambium.experiments.results import Result
@@ -33,7 +35,7 @@ class Run:
     matrix: list[list[float | None]]
     units: tuple[str, str]
     """Of `seen` and of `curve`."""
-    result: Result | None = None
+    result: SkipValidation[Result | None] = None
     """None for an agent's run."""
 
 

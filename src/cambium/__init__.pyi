@@ -1,0 +1,33 @@
+from .data.named import register_dataset as register_dataset
+from .data.view import View as View
+from .errors import CambiumError as CambiumError
+from .errors import RejectedError as RejectedError
+from .experiments.challenge import challenge as challenge
+from .experiments.rl.agent import load_agent as load_agent
+from .experiments.rl.runner import rl as rl
+from .experiments.runner import run as run
+from .experiments.runner import run_seeds as run_seeds
+from .experiments.sweeps.runner import sweep as sweep
+from .methods.base import Method as Method
+from .methods.base import StreamMethod as StreamMethod
+from .methods.registry import register as register
+from .model import Model as Model
+from .model import Prediction as Prediction
+from .model import load as load
+from .report.comparison.page import write_report as write_report
+from .report.ultrametric import plot_ultrametric as plot_ultrametric
+from .report.ultrametric import ultrametric as ultrametric
+from .service.evaluating import calibrate as calibrate
+from .service.evaluating import evaluate as evaluate
+from .service.exporting import export as export
+from .service.history import history as history
+from .service.history import info as info
+from .service.history import purge as purge
+from .service.history import rollback as rollback
+from .service.importing import from_classifier as from_classifier
+from .service.merging import merge as merge
+from .service.merging import share as share
+from .service.updating import editing as editing
+from .service.updating import learn as learn
+
+__version__: str

@@ -1,0 +1,68 @@
+"""The feature cache on disk: its place, its size and its clearing."""
+
+import contextlib
+import glob
+import os
+from pathlib import Path
+
+from cambium.errors import CambiumError
+from cambium.store.files import PARTIAL, cache_folder, inside
+
+CHUNK_NAME = "????????????????-????????.safetensors"
+DEFAULT_CAP_GB = 20
+
+
+def features_folder() -> Path:
+    return cache_folder() / "features"
+
+
+def is_own(path: Path) -> bool:
+    """False where a link leads out of the cache, as one in a stranger's might."""
+    with contextlib.suppress(CambiumError):
+        return bool(inside(cache_folder(), path.relative_to(cache_folder())))
+    return False
+
+
+def cap_bytes() -> int:
+    text = os.environ.get("CAMBIUM_CACHE_GB") or DEFAULT_CAP_GB
+    try:
+        return int(float(text) * 1e9)
+    except (ValueError, OverflowError):
+        raise CambiumError(f"CAMBIUM_CACHE_GB must be a number, not {text!r}.") from None
+
+
+def chunk_files() -> list[tuple[Path, int]]:
+    """Every chunk and its size in bytes, the most recently used first."""
+    found = []
+    for path in plain_files(features_folder(), f"*/{CHUNK_NAME}"):
+        with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
+            found.append((path, path.stat()))
+    found.sort(key=lambda entry: -entry[1].st_mtime_ns)
+    return [(path, status.st_size) for path, status in found]
+
+
+def prune(cap: int) -> None:
+    for path, size in chunk_files():
+        cap -= size
+        if cap < 0:
+            path.unlink(missing_ok=True)
+
+
+def clear(prefix: str = "") -> int:
+    """Removes the tables whose keys begin so, half-written chunks too. Returns the bytes freed."""
+    freed = 0
+    for pattern in (CHUNK_NAME, f".*{PARTIAL}"):
+        for path in plain_files(features_folder(), f"{glob.escape(prefix)}*/{pattern}"):
+            with contextlib.suppress(FileNotFoundError):
+                freed += path.stat().st_size
+                path.unlink()
+    return freed
+
+
+def plain_files(folder: Path, pattern: str) -> list[Path]:
+    """Links are passed over, and so is a folder that cannot be read."""
+    with contextlib.suppress(OSError):
+        found = [path for path in folder.glob(pattern) if path.is_file() and not path.is_symlink()]
+        own = set(filter(is_own, {path.parent for path in found}))
+        return [path for path in found if path.parent in own]
+    return []

@@ -1,0 +1,132 @@
+"""Matrix products through oneDNN, which on x86 CPUs is the fastest that torch has."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
+
+PACKED_ROWS = 1024  # the number of tokens that oneDNN lays the weights out for
+LEAST_PRODUCT = 2**22  # multiplications that repay its preparing for their shape
+
+
+@cache
+def has_onednn() -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return x86 and bool(torch.backends.mkldnn.is_available())
+
+
+def linear(x: Tensor, layer: nn.Linear, dtype: torch.dtype, gelu: bool) -> Tensor:
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
+        y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))
+        return F.gelu(y) if gelu else y
+    return _packed(layer, dtype).forward(x.to(dtype), layer.bias, gelu)
+
+
+def convolution(x: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:
+    """Without a gradient. The weights are laid out for the first input that they meet."""
+    geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
+    found, current = _filters.get(layer), _packing_stamp(layer.weight, dtype)
+    if found is None or found[0] != current:
+        weight = torch.ops.mkldnn._reorder_convolution_weight(
+            layer.weight.to(dtype), *geometry, x.shape
+        )
+        found = _filters[layer] = current, weight
+    x = x.to(dtype, memory_format=torch.channels_last)
+    bias = None if layer.bias is None else layer.bias.to(dtype)
+    return torch.ops.mkldnn._convolution_pointwise(x, found[1], bias, *geometry, "none", [], "")
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b. For float32 torch calls MKL, which on AMD is far slower than oneDNN."""
+    plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
+    if plain or a.dtype != torch.float32 or a.numel() * b.shape[1] < LEAST_PRODUCT:
+        return a @ b
+    return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
+
+
+@cache
+def can_pack(device_type: str, dtype: torch.dtype) -> bool:
+    if device_type != "cpu" or not has_onednn():
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def stamp(tensor: Tensor) -> tuple[object, ...]:
+    """Changes when the tensor does. Writes through `.data` show only in the sampled values."""
+    filters = tensor.ndim == 4 and not tensor.is_contiguous()  # their channels lie last
+    flat = (tensor.permute(0, 2, 3, 1) if filters else tensor).detach().reshape(-1)
+    return tensor.data_ptr(), tensor._version, flat[:: len(flat) // 8 + 1].tolist()
+
+
+class _Packed:
+    """A weight as oneDNN reads it fastest. Derived, so never saved or copied.
+
+    One that is being trained is only converted: a blocked layout would not repay itself in a step.
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.stamp, self.source = _packing_stamp(weight, dtype), weight.detach()
+        self.dtype, self._frozen = dtype, not weight.requires_grad
+        self._weight = self._pack(self.source.to(dtype))
+        self._transposed: Tensor | None = None
+
+    def forward(self, x: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+        fused, algorithm = ("gelu", "none") if gelu else ("none", "")
+        bias = None if bias is None else bias.to(self.dtype)
+        return torch.ops.mkldnn._linear_pointwise(x, self._weight, bias, fused, [], algorithm)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        if not self._frozen:
+            return product(gradient, self._weight)
+        if self._transposed is None:
+            self._transposed = self._pack(self.source.to(self.dtype).T)
+        return torch.ops.mkldnn._linear_pointwise(gradient, self._transposed, None, "none", [], "")
+
+    def _pack(self, weight: Tensor) -> Tensor:
+        if not self._frozen:
+            return weight
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKED_ROWS)
+
+
+class _Linear(torch.autograd.Function):
+    """Packed in both directions. A frozen layer keeps no input and gets no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packed: _Packed
+    ) -> Tensor:
+        ctx.packed = packed
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        return packed.forward(x, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            ctx.packed.backward(gradient) if for_x else None,
+            product(rows.T, x.flatten(0, -2)) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+            None,
+        )
+
+
+_filters = weakref.WeakKeyDictionary[nn.Conv2d, tuple[object, Tensor]]()
+_packs: weakref.WeakKeyDictionary[nn.Linear, _Packed] = weakref.WeakKeyDictionary()
+
+
+def _packing_stamp(weight: Tensor, dtype: torch.dtype) -> object:
+    return stamp(weight), weight.requires_grad, dtype
+
+
+def _packed(layer: nn.Linear, dtype: torch.dtype) -> _Packed:
+    packed = _packs.get(layer)
+    if packed is None or packed.stamp != _packing_stamp(layer.weight, dtype):
+        packed = _packs[layer] = _Packed(layer.weight, dtype)
+    return packed
