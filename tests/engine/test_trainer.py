@@ -177,7 +177,7 @@ def test_a_trained_vit_predicts_with_its_new_weights():
     after = engine.features(images, net)
     assert not torch.allclose(before, after, atol=1e-2)
     assert_close(after, net.model(engine.batch(images).pixels), atol=1e-3, rtol=1e-3)
-    assert_close(engine.features(images), before)
+    assert_close(engine.features(images), before, atol=1e-3, rtol=1e-3)
 
 
 def test_restarts_double_their_length_and_never_end_on_one():

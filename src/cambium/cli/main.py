@@ -52,7 +52,7 @@ def _options(
 def main() -> None:
     # Importing torch and listing images make a million lasting objects and no garbage.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
     logging.getLogger("cambium").handlers = [_Notices()]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -70,6 +70,11 @@ def main() -> None:
         if (cause := _cause(error)) is None:
             raise
         sys.exit(f"Error: {printable(cause)}")
+
+
+def _skip_the_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would print all that is left of it as leaked
+        gc.freeze()
 
 
 def _flush() -> None:
