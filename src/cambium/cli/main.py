@@ -73,8 +73,10 @@ def main() -> None:
 
 
 def _skip_the_last_collection() -> None:
-    if "triton" not in sys.modules:  # it would print all that is left of it as leaked
-        gc.freeze()
+    """It takes up to two seconds. Triton would then list its objects as leaked, so we go quiet."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _flush() -> None:
