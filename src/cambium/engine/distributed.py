@@ -6,6 +6,7 @@ all of this does nothing.
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,7 +54,7 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
             "cpu:gloo,cuda:nccl" if nccl else "gloo", address, PATIENCE, size, rank
         )
     if own and rank < 0:  # torchrun's group can be made only once, so it stays
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
     group.rank, group.size = dist.get_rank(), dist.get_world_size()
     group.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if rank < 0 else rank
     progress.console.quiet = quiet or not leads()
@@ -64,6 +65,12 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
         progress.console.quiet = quiet
         if own and rank >= 0:
             dist.destroy_process_group()
+
+
+def _leave() -> None:
+    dist.destroy_process_group()
+    # Gloo's threads need the interpreter to free their last tensors, and abort if it has ended.
+    time.sleep(0.5)
 
 
 def gathered(value: Result) -> list[Result]:
