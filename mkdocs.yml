@@ -3,9 +3,8 @@ site_description: Continual learning for image classifiers
 use_directory_urls: false # so that the built site also opens from a disk
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
+  highlightjs: false # it would be fetched from elsewhere
 
 plugins:
   - search

@@ -64,6 +64,7 @@ def test_unclear_folders_name_the_cause(tmp_path, files, cause):
         "\ufeffPhotos;;\r\n\r\n#;Class;File Name\r\n1;red, big;x\\1.png\r\n;;\r\n2; 007 ;x\\2.png",
         "IMAGE_PATH\tLabel\nx/1.png\tred, big\n\nx/2.png\t007\n\n",
         'x/1.png, "red, big"\nx/2.png, 007\n',
+        'path,label\nx/1.png,"red, big"\nx/2.png,007\0\0\n',
         'path,label\rx/1.png,"red, big"\rpath,label\rx/2.png,007\r',
     ],
 )

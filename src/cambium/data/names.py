@@ -12,8 +12,11 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def tidy(name: str) -> str:
-    """Composed accents (macOS decomposes them), and single spaces between words only."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    """Composed accents (macOS decomposes them), and single spaces between words only.
+
+    Exports of a fixed width pad with NUL.
+    """
+    return " ".join(unicodedata.normalize("NFC", name).replace("\0", " ").split())
 
 
 def checked(name: str) -> str:
