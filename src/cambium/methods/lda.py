@@ -39,4 +39,4 @@ class LDA(StatisticalMethod):
 
     def forward(self, inputs: Inputs) -> Scores:
         head = self.derived
-        return {"head": onednn.product(inputs["features"], head["weight"].T) + head["bias"]}
+        return {"head": onednn.growing_product(inputs["features"], head["weight"].T) + head["bias"]}

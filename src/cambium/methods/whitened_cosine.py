@@ -14,7 +14,7 @@ from cambium.methods.lda import LDA
 from cambium.methods.registry import register
 from cambium.methods.simplecil import SimpleCIL
 from cambium.methods.statistical import StatisticalMethod
-from cambium.nets import onednn
+from cambium.nets.onednn import growing_product
 from cambium.parts.statistics import whitening
 
 LEAST_SIGNAL = 0.25  # of a mean's squared length: the noise's share is only an estimate
@@ -36,7 +36,7 @@ class WhitenedCosine(StatisticalMethod):
         matrix, variance = whitening(statistics, self.settings.shrinkage)
         # The origin counts as one more class, so that a lone class has a direction too.
         centre = means.sum(0) / (len(means) + 1)
-        rows = onednn.product(means.sub_(centre), matrix)
+        rows = growing_product(means.sub_(centre), matrix)
         squared = rows.norm(dim=1) ** 2
         signal = torch.maximum(squared - variance / statistics.counts, LEAST_SIGNAL * squared)
         rows /= signal.sqrt().clamp(min=1e-12)[:, None]
@@ -44,7 +44,6 @@ class WhitenedCosine(StatisticalMethod):
 
     def forward(self, inputs: Inputs) -> Scores:
         head = self.derived
-        directions = F.normalize(
-            onednn.product(inputs["features"] - head["centre"], head["whitening"])
-        )
-        return {"head": onednn.product(self.settings.scale * directions, head["rows"].T)}
+        whitened = growing_product(inputs["features"] - head["centre"], head["whitening"])
+        directions = self.settings.scale * F.normalize(whitened)
+        return {"head": growing_product(directions, head["rows"].T)}

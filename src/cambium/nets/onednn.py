@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 PACKED_ROWS = 1024  # the number of tokens that oneDNN lays the weights out for
 LEAST_PRODUCT = 2**22  # multiplications that repay its preparing for their shape
+ROWS_REPAYING_A_COPY = 256  # of the other factor
 
 
 @cache
@@ -42,11 +43,32 @@ def convolution(x: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b. For float32 torch calls MKL, which on AMD is far slower than oneDNN."""
-    plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
-    if plain or a.dtype != torch.float32 or a.numel() * b.shape[1] < LEAST_PRODUCT:
+    if not _suits_product(a, b):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
+
+
+def growing_product(a: Tensor, b: Tensor) -> Tensor:
+    """`product` where the rows and columns are images or classes, whose numbers keep changing.
+
+    oneDNN keeps half a megabyte for each of the last thousand shapes, scattered over the heap.
+    """
+    if not _suits_product(a, b) or a.ndim != 2:
+        return product(a, b)
+    wide = _padded(b.T).T if len(a) >= ROWS_REPAYING_A_COPY else b
+    return product(_padded(a), wide)[: len(a), : b.shape[1]]
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """To one of eight lengths between each two powers of two."""
+    missing = -len(rows) % 2 ** max(0, len(rows).bit_length() - 4)
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _suits_product(a: Tensor, b: Tensor) -> bool:
+    plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
+    return not plain and a.dtype == torch.float32 and a.numel() * b.shape[1] >= LEAST_PRODUCT
 
 
 @cache

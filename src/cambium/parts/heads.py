@@ -13,7 +13,7 @@ from cambium.nets import onednn
 
 def cosine(features: Tensor, rows: Tensor) -> Tensor:
     """(B, D) and (C, D) to (B, C)."""
-    return onednn.product(F.normalize(features, dim=-1), F.normalize(rows, dim=-1).T)
+    return onednn.growing_product(F.normalize(features, dim=-1), F.normalize(rows, dim=-1).T)
 
 
 @contextmanager
