@@ -15,16 +15,15 @@ sys.path.append(str(Path(__file__).parents[1]))
 import commands
 import methods
 import throughput
+import whole_runs
 from timing import Sheet
-
-import runs
 
 GROUPS = {
     "encoding": throughput.encoding,
     "training": throughput.training,
     "feeding": throughput.feeding,
-    "inputs": runs.inputs,
-    "scale": runs.scale,
+    "inputs": whole_runs.inputs,
+    "scale": whole_runs.scale,
     "commands": commands.all_commands,
     "methods": methods.all_methods,
 }

@@ -14,8 +14,7 @@ from pathlib import Path
 from common import CAMBIUM, measure
 from inputs import RESNET_18, folders
 from timing import HERE, in_python, ratio, short, whole_process
-
-from runs import PLAIN
+from whole_runs import PLAIN
 
 # Classes of 20 photos, runs in a sweep, an agent's steps, and the ultrametric stream's length.
 SIZES = {
