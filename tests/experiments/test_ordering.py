@@ -39,6 +39,7 @@ def test_an_explicit_order_takes_names_or_positions():
     [
         (lambda: stage_sizes(5, 6, 1), "cannot have 6"),
         (lambda: stage_sizes(5, None, None, [2, 2]), "add up to 4"),
+        (lambda: stage_sizes(100_000, None, 100), "50,050,000 accuracies"),
         (lambda: explicit_order(["ant", "bee"], ["ant", "bea"]), "Did you mean 'bee'"),
         (lambda: explicit_order(["ant", "bee"], ["ant", "ANT"]), "twice"),
         (lambda: explicit_order(["1", "2", "3"], [0, 1, 2]), "lacks"),

@@ -53,6 +53,12 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def return_freed_memory() -> None:
+    """glibc seldom reuses the holes that large aligned buffers leave, yet keeps their pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def listed_devices(device: str) -> list[str]:
     return [name.strip() for name in device.split(",")]
 

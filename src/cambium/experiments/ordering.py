@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from cambium.errors import CambiumError, suggestion
 log = logging.getLogger(__name__)
 
 MOST_STAGES = 5000  # a result has two tables of stages by stages
+MOST_ACCURACIES = 16_000_000  # and each class's accuracy after each stage
 
 
 def pilot_order(classes: Sequence[str], seed: int) -> list[str]:
@@ -51,6 +53,11 @@ def stage_sizes(
         raise CambiumError(f"The stage sizes add up to {sum(sizes)}, not {classes} classes.")
     if len(sizes) > MOST_STAGES:
         raise CambiumError(f"{len(sizes):,} stages are more than the limit of {MOST_STAGES:,}.")
+    if (accuracies := sum(accumulate(sizes))) > MOST_ACCURACIES:
+        raise CambiumError(
+            f"{len(sizes):,} stages would record {accuracies:,} accuracies of classes, more than "
+            f"the limit of {MOST_ACCURACIES:,}. Choose larger stages."
+        )
     return sizes
 
 

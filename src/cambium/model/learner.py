@@ -15,6 +15,7 @@ from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Plan, Stage
 from cambium.engine.core import Engine
+from cambium.engine.hardware import return_freed_memory
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.methods.base import Method, Scores
 from cambium.methods.statistical import StatisticalMethod, statistical
@@ -22,6 +23,7 @@ from cambium.model.ledger import Ledger
 from cambium.model.record import layouts
 
 SCORE_ROWS, FEWEST_ROWS, SCORE_VALUES = 4096, 512, 2**21  # of a block
+TRIMMED_BLOCKS = 8  # of the largest scores, between two returns of memory
 
 
 class Learner:
@@ -109,6 +111,8 @@ class Learner:
                 rows = slice(start, min(start + size, len(images)))
                 yield rows, self.scores(images.subset(rows), remember)
                 advance(rows.stop - start)
+                if size == FEWEST_ROWS and rows.stop % (TRIMMED_BLOCKS * size) == 0:
+                    return_freed_memory()
 
     def labels_of(self, wanted: Sequence[str]) -> np.ndarray:
         """-1 for each name that has no class."""

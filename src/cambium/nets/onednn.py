@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 PACKED_ROWS = 1024  # the number of tokens that oneDNN lays the weights out for
 LEAST_PRODUCT = 2**22  # multiplications that repay its preparing for their shape
-ROWS_REPAYING_A_COPY = 256  # of the other factor
+MOST_PADDED = 2**21  # values in a factor: copies of larger ones cost more than they save
 
 
 @cache
@@ -53,10 +53,9 @@ def growing_product(a: Tensor, b: Tensor) -> Tensor:
 
     oneDNN keeps half a megabyte for each of the last thousand shapes, scattered over the heap.
     """
-    if not _suits_product(a, b) or a.ndim != 2:
+    if not _suits_product(a, b) or a.ndim != 2 or max(a.numel(), b.numel()) > MOST_PADDED:
         return product(a, b)
-    wide = _padded(b.T).T if len(a) >= ROWS_REPAYING_A_COPY else b
-    return product(_padded(a), wide)[: len(a), : b.shape[1]]
+    return product(_padded(a), _padded(b.T).T)[: len(a), : b.shape[1]]
 
 
 def _padded(rows: Tensor) -> Tensor:

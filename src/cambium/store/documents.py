@@ -34,7 +34,7 @@ def read_text(path: Path, kind: str, limit: int) -> str:
 def read_json(path: Path) -> Any:
     """Raises `ValueError` for whatever is not JSON."""
     try:
-        return json.loads(read_bytes(path, "JSON", GIB))
+        return json.loads(read_bytes(path, "JSON", 2 * GIB))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
