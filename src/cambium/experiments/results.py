@@ -173,7 +173,7 @@ class Result(BaseModel):
     def _adds_up(self) -> Self:
         _Protocol.model_validate(self.settings, strict=True)
         matrix = self.accuracy_matrix
-        squares = [matrix, *filter(None, [self.stage_confusion])]
+        squares: list[list[Any]] = [matrix, *filter(None, [self.stage_confusion])]
         counts = {len(self.stages), *map(len, squares), *map(len, chain(*squares))}
         if len(counts) > 1 or any(len(s.by_stage) != n for n, s in enumerate(self.stages, 1)):
             raise ValueError("its stages do not add up")
