@@ -21,7 +21,7 @@ from cambium.service.onnx_view import view_graph
         *({"squash": True}, {"grey": True, "border": 2}),
     ],
 )
-def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
+def test_the_view_in_onnx_gives_pillows_pixels(shape, changes, capfd):
     view = View(size=16, resize=21, mean=(0.4, 0.5, 0.6), std=(0.5, 1, 1), **changes)
     opsets = [onnx.helper.make_opsetid("", 18)]
     graph = onnx.helper.make_model(view_graph(view), opset_imports=opsets, ir_version=10)
@@ -31,6 +31,7 @@ def test_the_view_in_onnx_gives_pillows_pixels(shape, changes):
     differences = np.abs(found - expected.numpy()) * 255
     assert differences.mean() < 0.1
     assert differences.max() < 2.01 or view.interpolation == "nearest"
+    assert "Removing initializer" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

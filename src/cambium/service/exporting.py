@@ -63,6 +63,7 @@ def export(
     with torch.no_grad():
         expected = net(pixels)[-1].cpu().numpy()  # this also derives the head before it is traced
         exported = _traced(net, pixels.contiguous(), model.method.name)
+    _strip_notes(exported)
     _complete(exported, preparing, model.classes)
     properties = {"classes": json.dumps(model.classes), "false_rejections": json.dumps(unknown)}
     onnx.helper.set_model_props(exported, properties)
@@ -113,11 +114,21 @@ def _traced(net: nn.Module, pixels: Tensor, method: str) -> Any:
     return program.model_proto
 
 
+def _strip_notes(message: Any) -> None:
+    """At every depth. They hold stack traces, with the paths of the machine that exported."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            value = getattr(message, field.name)
+            single = hasattr(value, "DESCRIPTOR")
+            for part in [value] * message.HasField(field.name) if single else value:
+                _strip_notes(part)
+
+
 def _complete(exported: Any, preparing: Any, classes: list[str]) -> None:
     """Puts the view before the net, and the class names after it."""
     graph, helper, text = exported.graph, onnx.helper, onnx.TensorProto.STRING
-    for part in (graph, *graph.node, *graph.value_info, *graph.output):
-        del part.metadata_props[:]  # stack traces, with the paths of the machine that exported
     for position, node in enumerate(preparing.node):
         graph.node.insert(position, node)
     graph.initializer.extend(preparing.initializer)

@@ -31,6 +31,7 @@ def view_graph(view: View) -> onnx.GraphProto:
         framing = f"""
             sides = Shape<start = 2>(whole)
             short = ReduceMin(sides)
+            aspect = Constant<value_int = {MAX_ASPECT}>()
             longest = Mul(short, aspect)
             kept_sides = Min(sides, longest)
             {_middle("whole", "kept_sides", "kept")}
@@ -40,7 +41,7 @@ def view_graph(view: View) -> onnx.GraphProto:
         view (uint8[height, width, 3] image) => (float[1, {channels}, {size}, {size}] pixels)
         <
             int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[2] planes = {{1, 3}},
-            int64[2] side_axes = {{2, 3}}, int64 aspect = {{{MAX_ASPECT}}},
+            int64[2] side_axes = {{2, 3}},
             int64[2] resized_square = {{{view.resize}, {view.resize}}},
             int64[2] square = {{{view.inside}, {view.inside}}},
             int64[8] border = {{0, 0, {border}, {border}, 0, 0, {border}, {border}}},
