@@ -17,6 +17,7 @@ from mishaps import command, fill_the_disk, kill, press_ctrl_c
 from PIL import Image
 
 import cambium
+from cambium.report.figures import FORMATS
 from cambium.store import versions
 from cambium.store.files import is_hidden
 
@@ -125,6 +126,15 @@ def test_a_stopped_command_loses_nothing_and_can_be_given_again(
             assert ending.status != 0, case
             again = command(root, *arguments)
             assert (again.status, contents(root)) == (0, after), f"{case}, and then {again}"
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_plot_on_a_full_disk_names_its_file(suffix, prepared, tmp_path):
+    root, plot = shutil.copytree(prepared, tmp_path / "work"), f"plot{suffix}"
+    arguments = ("evaluate", "shop", "held-out", "--no-cache", "--plot", plot)
+    status = command(root, *arguments, mishap=fill_the_disk).status
+    assert status.startswith("Error: ")
+    assert plot in status
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

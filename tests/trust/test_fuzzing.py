@@ -109,23 +109,27 @@ def test_odd_values_in_a_pilot_config(tmp_path):
     assert refusals(tmp_path / "pilot.json", PILOT, config)
 
 
-def compared(path):
+def compared(path, drawn=True):
     for each in comparisons(runs.find([path])):
         table = Table.of(each, each.rows[0])
         table.markdown(), table.latex(), table.csv()
-        for draw in page.FIGURES.values() if "CAMBIUM_TEST_EXAMPLES" in os.environ else ():
+        for draw in page.FIGURES.values() if drawn else ():
             draw(each.rows)
 
 
 def test_odd_values_in_a_runs_results(tmp_path):
     def read_all(path):
-        compared(path)
+        compared(path, drawn="CAMBIUM_TEST_EXAMPLES" in os.environ)
         result = Result.read(path)
         tables.title(result), diagnosis.table(result), diagnosis.summary(result)
 
     data = {"data": digits(range(4), slice(5)), "test_every": 1}
     result = cambium.run(method="er", **data, **TINY)
     assert refusals(tmp_path / "results.json", json.loads(result.to_json()), read_all)
+    result.settings["machine"] = None
+    (tmp_path / "results.json").write_text(result.to_json())
+    with pytest.raises(cambium.CambiumError, match="not a Cambium result"):
+        compared(tmp_path)
 
 
 def test_odd_values_in_an_agents_results(tmp_path):

@@ -53,6 +53,7 @@ def _cells(lines: list[str], known: dict[str, int]) -> list[str]:
     lines = [line for line in lines if line.strip(f" {DELIMITERS}")]
     delimiter = max(DELIMITERS, key=lambda mark: sum(mark in line for line in lines[:100]))
     rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter)]
+    rows = list(filter(any, rows))  # an empty row may be quoted
     for start, row in enumerate(rows[:HEADER_LINES], 1):
         for column, cell in enumerate(row):
             if (

@@ -114,6 +114,10 @@ class _Backbone(BaseModel):
     fingerprint: str
 
 
+class _Machine(BaseModel):
+    cache: bool
+
+
 class _Protocol(BaseModel):
     """The settings that readers of a result rely on."""
 
@@ -129,6 +133,7 @@ class _Protocol(BaseModel):
     class_order: list[str]
     stage_sizes: list[int] = Field(min_length=1)
     domains: list[str] = []
+    machine: _Machine
 
 
 class _Epoch(BaseModel):

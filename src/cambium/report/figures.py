@@ -1,12 +1,13 @@
 """Saving figures. They are drawn without pyplot, so no display or global state is involved."""
 
+import io
 import warnings
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from cambium.errors import CambiumError, printable
-from cambium.store.files import replacing
+from cambium.store.files import write_atomically
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -21,6 +22,8 @@ def shortened(name: str) -> str:
 
 
 def save(figure: Figure, path: Path, dpi: int = 150) -> None:
-    with replacing(path) as temporary, warnings.catch_warnings():
+    content = io.BytesIO()  # on a full disk, the PDF writer hides the cause behind its own error
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a box stands for it
-        figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
+        figure.savefig(content, format=path.suffix[1:].lower(), dpi=dpi)
+    write_atomically(path, content.getvalue())

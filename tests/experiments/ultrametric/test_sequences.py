@@ -141,6 +141,7 @@ def test_replay_draws_evenly_from_the_past_across_evaluations():
         "\ufeffCat\r\n\r\nOWL\r\nowl",
         "cat, owl, owl",
         "0 2 2",
+        '"step","label"\n"1","cat"\n"",""\n"2","owl"\n"3","owl"',
         "[0, 2, 2]",
         "Monday's run;;\nstep;Label;note\n1;pets\\cat;\n;;\n2;owl;x\n3;owl",
     ],
@@ -160,6 +161,7 @@ def test_a_label_sequence_as_people_keep_it(text, tmp_path):
         ("cat\ncaat", "label 2, 'caat'.*Did you mean"),
         ("0,1\n1,0", "several columns"),
         ("\n", "no labels"),
+        ('""', "no labels"),
     ],
 )
 def test_a_faulty_sequence_names_its_fault(text, message, tmp_path):

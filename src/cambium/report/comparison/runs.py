@@ -102,6 +102,8 @@ def _of_agent(content: dict[str, Any], folder: Path) -> Run:
     """From the plain JSON, so that a report needs none of the libraries that made it."""
     s, matrix = content["settings"], [list(map(float, row)) for row in content["reward_matrix"]]
     environments = [task["env"] for task in s["tasks"]]
+    if not matrix or {len(matrix), *map(len, matrix)} != {len(environments)}:
+        raise ValueError("its tasks do not add up")
     names = ", ".join(dict.fromkeys(environments))
     curve: list[float | None] = [sum(row[:t]) / t for t, row in enumerate(matrix, 1)]
     return Run(
