@@ -67,6 +67,14 @@ Assignments = Annotated[
     list[str] | None, text("KEY=VALUE", "A hyperparameter; see `cambium methods`.", "--set")
 ]
 
+# How data is read.
+PathColumn = Annotated[str | None, text("NAME", "The table's column of images.")]
+LabelColumn = Annotated[str | None, text("NAME", "The table's column of classes.")]
+SplitColumn = Annotated[str | None, text("NAME", "The table's column that marks test rows.")]
+ClassLevel = Annotated[
+    str | None, text("N|last", "The level of nested folders that names the classes.")
+]
+
 # Of a benchmark.
 Seeds = Annotated[list[str] | None, text("S,...", f"One run per seed.  [default: {defaults.SEED}]")]
 Out = Annotated[Path | None, text("DIR", "[default: a new folder in runs/]")]

@@ -8,13 +8,22 @@ from cambium.data import named
 from cambium.data.folders import read_folders
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_dataset, read_pair
+from cambium.data.read_options import Purpose, ReadOptions
 from cambium.data.splits import Splits
 from cambium.data.synbols_files import SUFFIXES, read_synbols
 from cambium.data.tables import read_table
 from cambium.errors import CambiumError, suggestion
 
 
-def read(data: Any, data_dir: Path | None = None) -> Splits:
+def read(
+    data: Any,
+    data_dir: Path | None = None,
+    options: ReadOptions | None = None,
+    *,
+    remembered: ReadOptions | None = None,
+    purpose: Purpose = "run",
+    shown: bool = False,
+) -> Splits:
     """A dataset's name, a folder, a table, a Synbols file, a torch dataset or (images, labels)."""
     if isinstance(data, ImageSet):
         return Splits(data)

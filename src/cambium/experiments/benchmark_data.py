@@ -12,10 +12,11 @@ import numpy as np
 
 from cambium.data import duplicates
 from cambium.data.domains import read_domains
+from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
 from cambium.data.reading import read
-from cambium.data.splits import Splits, stratified_split
+from cambium.data.splits import Splits
 from cambium.engine.screening import Screen
 from cambium.errors import CambiumError, some
 from cambium.experiments.options import RunOptions
