@@ -1,5 +1,6 @@
 from .data.named import register_dataset as register_dataset
 from .data.view import View as View
+from .engine.loss_output import LossOutput as LossOutput
 from .errors import CambiumError as CambiumError
 from .errors import RejectedError as RejectedError
 from .experiments.challenge import challenge as challenge

@@ -17,6 +17,8 @@ def import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path.resolve())
+        if (folder := str(path.resolve().parent)) not in sys.path:
+            sys.path.append(folder)
         try:  # from the bytes just hashed: cached bytecode can miss a quick edit
             exec(compile(source, module.__file__, "exec"), vars(module))
         except BaseException:

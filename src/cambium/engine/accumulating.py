@@ -1,7 +1,6 @@
 """The gradient of a batch, summed over pieces of it in a fixed order."""
 
 import math
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -14,6 +13,9 @@ from cambium.engine import distributed
 from cambium.engine.core import Engine
 from cambium.engine.hardware import keep_freed_memory
 from cambium.engine.loading import Batch
+from cambium.engine.loss_output import Loss as Loss
+from cambium.engine.loss_output import Named as Named
+from cambium.engine.loss_output import unpack
 from cambium.engine.modes import Parts
 from cambium.engine.randomness import drawing_from, torch_seeded
 from cambium.engine.shared_norm import SharedBatchNorm
@@ -21,16 +23,7 @@ from cambium.engine.streams import even_slices, in_streams
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 
-Loss = Callable[[Batch], Mapping[str, Tensor]]
-"""Named terms, which are summed. Each is a mean over the batch or does not depend on it.
-
-An entry with a row for each image is no term: it is handed back in `Gradients.outputs`.
-A loss must be pure: on a CPU it is called for several pieces of a batch at once.
-"""
-
 CPU_PIECE_PIXELS = 8 * 224**2  # larger pieces are no faster on a CPU, and take more memory
-
-Named = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,7 @@ class Gradients:
     terms: Named
     images: int
     outputs: Named = field(default_factory=dict)
+    logged: Named = field(default_factory=dict)
 
 
 class Accumulator:
@@ -104,21 +98,17 @@ class Accumulator:
             for norm in parts.batch_norms:  # one image may give BatchNorm a single value a channel
                 vars(norm)["training"] = len(piece) > 1
             with torch.enable_grad(), kernels.computing_in(dtype), drawing_from(seed):
-                entries = loss(piece)
-                terms = {name: t for name, t in entries.items() if not t.ndim}
+                terms, logged, outputs = unpack(loss(piece), piece)
                 if len(piece) < images:
                     terms = {name: len(piece) / images * t for name, t in terms.items()}
-                total = reduce(torch.add, terms.values())
-                found = torch.autograd.grad(total, list(trained.values()), allow_unused=True)
-            return Gradients(
-                {name: g for name, g in zip(trained, found, strict=True) if g is not None},
-                {name: term.detach() for name, term in terms.items()},
-                len(piece),
-                {name: t.detach() for name, t in entries.items() if t.ndim},
-            )
+                    logged = {name: len(piece) / images * t for name, t in logged.items()}
+                tensors = _differentiate(reduce(torch.add, terms.values()), trained)
+            terms = {name: term.detach() for name, term in terms.items()}
+            return Gradients(tensors, terms, len(piece), outputs, logged)
 
         tensors: Named = {}
         terms: Named = {}
+        logged: Named = {}
         outputs = []
         for found in (in_streams if concurrent else map)(of_piece, range(len(pieces))):
             addresses = set()
@@ -134,9 +124,24 @@ class Accumulator:
                 else:
                     tensors[name] = gradient
             terms |= {n: terms[n] + t if n in terms else t for n, t in found.terms.items()}
+            logged |= {n: logged[n] + t if n in logged else t for n, t in found.logged.items()}
             outputs.append(found.outputs)
         joined = {name: torch.cat([part[name] for part in outputs]) for name in outputs[0]}
-        return Gradients({n: tensors[n] for n in trained if n in tensors}, terms, images, joined)
+        tensors = {name: tensors[name] for name in trained if name in tensors}
+        return Gradients(tensors, terms, images, joined, logged)
+
+
+def _differentiate(total: Tensor, trained: Named) -> Named:
+    """Return the gradient of `total` for each trained parameter that it depends on."""
+    if not trained:
+        raise CambiumError("The Trainer's module has no parameter that requires a gradient.")
+    if not total.requires_grad:  # every term is switched off for these images
+        return {}
+    gradients = torch.autograd.grad(total, list(trained.values()), allow_unused=True)
+    reached = {name: g for name, g in zip(trained, gradients, strict=True) if g is not None}
+    if not reached:
+        raise CambiumError("The loss depends on no trained parameter of the Trainer's module.")
+    return reached
 
 
 def _joined(own: Gradients, parts: Parts, images: int) -> Gradients:
@@ -144,15 +149,19 @@ def _joined(own: Gradients, parts: Parts, images: int) -> Gradients:
     like = next(iter(own.terms.values()))
     outputs = {name: values.cpu() for name, values in own.outputs.items()}
     # A parameter or a term may concern only some of the images.
-    reached, named, rows = zip(
-        *distributed.gathered(([*own.tensors], [*own.terms], outputs)), strict=True
+    names = ([*own.tensors], [*own.terms], [*own.logged])
+    reached, term_names, logged_names, rows = zip(
+        *distributed.gathered((*names, outputs)), strict=True
     )
-    wanted, terms = set(chain(*reached)), list(dict.fromkeys(chain(*named)))
+    wanted = set(chain(*reached))
+    terms = list(dict.fromkeys(chain(*term_names)))
+    logged = list(dict.fromkeys(chain(*logged_names)))
     shapes = {name: parameter for name, parameter in parts.trained.items() if name in wanted}
     values = [
         own.tensors[n] if n in own.tensors else torch.zeros_like(p) for n, p in shapes.items()
     ]
-    values += [own.terms[name] if name in own.terms else like.new_zeros(()) for name in terms]
+    values += [own.terms.get(name, like.new_zeros(())) for name in terms]
+    values += [own.logged.get(name, like.new_zeros(())) for name in logged]
     flat = distributed.summed(torch.cat([value.float().flatten() for value in values]))
     means = map(Tensor.view_as, flat.split([value.numel() for value in values]), values)
     return Gradients(
@@ -160,4 +169,5 @@ def _joined(own: Gradients, parts: Parts, images: int) -> Gradients:
         {name: next(means).clone() for name in terms},
         images,
         {n: torch.cat([part[n] for part in rows]).to(like.device) for n in outputs},
+        {name: next(means).clone() for name in logged},
     )

@@ -61,7 +61,7 @@ class Engine:
         self.preview: Preview | None = None
         """Is shown each batch of a first epoch before it is learnt."""
         self.onlooker: Callable[[str, int, Mapping[str, Tensor]], None] | None = None
-        """Is told the phase, the epoch and the loss terms after each update."""
+        """Is told the phase, the epoch, and the loss terms and logged values after each update."""
         self.features = Features(backbone, hardware, self.workers, cache, progress)
         self.screen = Screen(self.workers, cache, progress)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -12,6 +12,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from cambium.engine.state import NamedTensors
+from cambium.errors import CambiumError
 from cambium.settings import Settings
 
 Optimizer = Literal["sgd", "adam", "adamw", "adagrad"]
@@ -51,6 +52,11 @@ class Training(Settings):
             return self.lr * self.lr_decay ** sum(epoch >= m for m in self.milestones)
         if self.schedule == "constant":
             return self.lr
+        if self.schedule not in ("cosine", "restarts"):
+            raise CambiumError(
+                f"There is no schedule {self.schedule!r}. Choose one of "
+                f"{', '.join(get_args(Schedule))}, or override `lr_at` in the method's Settings."
+            )
         start, length = 0, self.epochs
         if self.schedule == "restarts":
             # The last cosine takes the epochs that are left, so training never ends on a restart.
@@ -128,6 +134,8 @@ class Optimiser(NamedTensors):
     ) -> None:
         settings, moved = self.settings, {name: parameters[name] for name in gradients}
         tensors = list(moved.values())
+        if not tensors:
+            return
         # Fused kernels pair values by their address.
         alike = [
             g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
@@ -148,9 +156,14 @@ class Optimiser(NamedTensors):
         elif settings.optimizer == "adagrad":
             shared |= {"lr_decay": 0, "eps": 1e-10, "fused": tensors[0].is_cpu}
             adagrad(tensors, alike, state("sum"), state("step"), **shared)
-        else:
+        elif settings.optimizer in ("adam", "adamw"):
             shared |= {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
             shared |= {"decoupled_weight_decay": settings.optimizer == "adamw"}
             adam(tensors, alike, state("exp_avg"), state("exp_avg_sq"), [], state("step"), **shared)
+        else:
+            raise CambiumError(
+                f"There is no optimizer {settings.optimizer!r}. "
+                f"Choose one of {', '.join(get_args(Optimizer))}."
+            )
         # Packed weights and remembered features notice a change by the version counter.
         torch.autograd.graph.increment_version(tensors)

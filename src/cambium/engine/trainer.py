@@ -48,6 +48,18 @@ class Trainer:
         lr_scales: Mapping[str, float] | None = None,
         whole_batches: bool = False,
     ) -> None:
+        if not isinstance(training, Training) or not isinstance(optimiser, Optimiser | None):
+            given = optimiser if isinstance(training, Training) else training
+            raise CambiumError(
+                f"A Trainer makes its own optimiser from `Training` settings, and cannot use "
+                f"{type(given).__name__}. Call Trainer(engine, module, Training(optimizer='adam', "
+                "lr=0.001)), or pass the method's settings if they extend Training."
+            )
+        if not isinstance(phase, str):
+            raise CambiumError(
+                f"A Trainer's fourth argument is the phase's name, not {type(phase).__name__}. "
+                "The `Training` settings choose the optimiser."
+            )
         self.engine, self.module, self.settings, self.phase = engine, module, training, phase
         self.optimiser = optimiser or Optimiser(training)
         self.optimiser.settings = training
@@ -93,11 +105,10 @@ class Trainer:
                         f"stage {engine.stage + 1} ({self.phase}). Lower the learning rate."
                     )
         self.optimiser.step(self._accumulator.trained, gradients.tensors, self._lr(gradients))
-        engine.history.add(
-            (engine.stage, self.phase, self.epoch), gradients.terms, gradients.images
-        )
+        when = (engine.stage, self.phase, self.epoch)
+        engine.history.add(when, gradients.terms, gradients.images, gradients.logged)
         if engine.onlooker:
-            engine.onlooker(self.phase, self.epoch, gradients.terms)
+            engine.onlooker(self.phase, self.epoch, gradients.terms | gradients.logged)
 
     def steps(
         self, loss: Loss, images: ImageSet | Batch, prepare: Callable[[Batch], Batch] | None = None

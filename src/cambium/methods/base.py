@@ -14,7 +14,7 @@ from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
-from cambium.errors import UnsuitableError
+from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets import kernels
 
 Need = Literal["vit", "stored-images", "boundaries", "plan", "new-classes"]
@@ -88,6 +88,18 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def forward(self, inputs: Inputs) -> Scores:
         """(B, classes) by name. The first scores are the prediction; others are reported too."""
+
+    def __call__(self, inputs: Inputs) -> Scores:
+        """Run `forward`. A bare tensor is the method's only scores."""
+        scores = super().__call__(inputs)
+        if isinstance(scores, Tensor):
+            return {"head": scores}
+        if not (isinstance(scores, Mapping) and scores):
+            raise CambiumError(
+                f"{self.name}'s forward must return an (images, classes) tensor of scores, or a "
+                "dict of them by name."
+            )
+        return dict(scores)
 
     @torch.no_grad()
     def scores_now(self, pixels: Tensor) -> Scores:

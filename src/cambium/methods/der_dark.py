@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cambium.engine.accumulating import Named
 from cambium.engine.loading import Batch
+from cambium.engine.loss_output import LossOutput
 from cambium.methods.registry import register
 from cambium.methods.replaying import ReplayMethod
 from cambium.parts.losses import Distance, dark_distance
@@ -54,17 +55,17 @@ class DarkReplay(ReplayMethod):
         self.memory.offer(rng, **self.items(batch), **past)
         return found
 
-    def loss(self, batch: Batch) -> Named:
+    def loss(self, batch: Batch) -> LossOutput:
         settings, extras, logits = self.settings, batch.extras, self.logits(batch.pixels)
         parts = extras["parts"].T / len(batch)
         each = F.cross_entropy(logits, batch.labels, reduction="none")
-        terms = {"logits": logits, "ce": each @ parts[0]}
+        terms = {"ce": each @ parts[0]}
         if len(parts) > 1:
             dark = dark_distance(logits, extras["stored"], settings.distance, extras["widths"])
             terms["dark"] = dark @ (settings.alpha * parts[1])
         if len(parts) > 2:
             terms["replay"] = each @ (settings.beta * parts[2])
-        return terms
+        return LossOutput(terms, outputs={"logits": logits})
 
 
 @register("derpp")

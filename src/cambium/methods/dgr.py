@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Stage
 from cambium.engine.loading import Batch
+from cambium.engine.loss_output import LossOutput
 from cambium.engine.optimising import Schedule
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import ExemplarNet
@@ -53,12 +54,12 @@ class DGR(ExemplarNet):
                 else [ce]
             )
 
-        def loss(batch: Batch) -> dict[str, Tensor]:
+        def loss(batch: Batch) -> LossOutput:
             features = self.net(batch.pixels)
             taught = teacher(batch.pixels)[:, :known] if teacher else features[:, :0]
             ce, *kd = terms(features, batch.labels, taught)
-            found = {"ce": ce, "features": features, "taught": taught}
-            return found | {"kd": weight * kd[0]} if kd else found
+            named = {"ce": ce, "kd": weight * kd[0]} if kd else {"ce": ce}
+            return LossOutput(named, outputs={"features": features, "taught": taught})
 
         trainer, grown = self.trainer(stage), torch.zeros_like(prior)
         for batch in trainer.batches(images.augmented()):
