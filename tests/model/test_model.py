@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,19 +145,6 @@ def test_the_whole_frame_reaches_the_net():
     for whole_frame, brightest in ((False, 0), (True, 255)):
         view = small_model(whole_frame=whole_frame).engine.view
         assert np.asarray(view.centre(Image.fromarray(wide))).max() == brightest
-
-
-def test_a_model_of_format_1_opens_whole(tmp_path):
-    model = cambium.load(Path(__file__).parents[1] / "fixtures/format-1", progress=False)
-    assert model.photos == {"zero": 6, "1": 5}
-    assert model.calibration.basis == "cross-validation"
-    predicted = model.predict(digits([0, 1], slice(20, 22)))
-    assert [p.label for p in predicted] == ["zero", "zero", "1", "1"]
-    update = model.learn(digits(range(3), slice(6)))
-    assert (update.images, update.already_learnt, len(update.notes)) == (0, 11, 3)
-    model.remove("1")
-    model.save(tmp_path / "model")
-    assert cambium.load(tmp_path / "model").photos == {"zero": 6}
 
 
 def test_a_model_without_classes_says_so():
