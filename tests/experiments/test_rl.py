@@ -1,4 +1,5 @@
 import json
+import random
 from pathlib import Path
 
 import gymnasium
@@ -44,6 +45,19 @@ SIGNS = [Sign, {"env": Sign, "arguments": {"opposite": True}}]
 def run(**options):
     usual = {"tasks": SIGNS, "steps": 128, "test_episodes": 16, "ppo": PPO, "progress": False}
     return cambium.rl(**usual | options)
+
+
+def test_learning_leaves_the_programs_generators_and_flags_alone(monkeypatch):
+    def state():
+        numpy_state = np.random.get_state()[1].tolist()
+        cudnn = torch.backends.cudnn
+        flags = (cudnn.deterministic, cudnn.benchmark)
+        return random.getstate(), numpy_state, torch.get_rng_state().tolist(), flags
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    before = state()
+    run(method="finetune", steps=64)
+    assert state() == before
 
 
 @pytest.mark.parametrize(

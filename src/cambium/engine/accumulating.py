@@ -1,6 +1,8 @@
 """The gradient of a batch, summed over pieces of it in a fixed order."""
 
+import logging
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -11,7 +13,8 @@ from torch import Tensor, nn
 
 from cambium.engine import distributed
 from cambium.engine.core import Engine
-from cambium.engine.hardware import keep_freed_memory
+from cambium.engine.hardware import is_out_of_memory, keep_freed_memory
+from cambium.engine.history import History
 from cambium.engine.loading import Batch
 from cambium.engine.loss_output import Loss as Loss
 from cambium.engine.loss_output import Named as Named
@@ -19,9 +22,11 @@ from cambium.engine.loss_output import unpack
 from cambium.engine.modes import Parts
 from cambium.engine.randomness import drawing_from, torch_seeded
 from cambium.engine.shared_norm import SharedBatchNorm
-from cambium.engine.streams import even_slices, in_streams
+from cambium.engine.streams import even_slices, in_streams, stream_count
 from cambium.errors import CambiumError
 from cambium.nets import kernels
+
+log = logging.getLogger(__name__)
 
 CPU_PIECE_PIXELS = 8 * 224**2  # larger pieces are no faster on a CPU, and take more memory
 
@@ -41,7 +46,10 @@ class Accumulator:
         self.engine, self.module, self._whole = engine, module, whole_batches
         self.trained = Parts(module).trained
         """As of the latest gradient."""
-        self._piece = engine.micro_batch
+        self._piece = None if whole_batches else engine.micro_batch
+        self._reduced = False  # whether running out of memory has set `_piece`
+        if whole_batches and engine.micro_batch:
+            log.warning("Ignoring the micro-batch size: this loss compares a batch's images.")
         self._draws = False  # whether the loss has used torch's generator, as `nn.Dropout` does
         if engine.device.type == "cpu":
             keep_freed_memory()
@@ -55,12 +63,13 @@ class Accumulator:
         if self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._piece):
             found = self._alone(loss, batch, group.size * len(batch), parts, step, phase)
             return replace(
-                _joined(replace(found, outputs={}), parts, len(batch)), outputs=found.outputs
+                _joined(replace(found, outputs={}), parts, len(batch), self.engine.history),
+                outputs=found.outputs,
             )
         own = batch[distributed.share_of(len(batch))]
         with SharedBatchNorm() if parts.batch_norms else nullcontext():
             found = self._alone(loss, own, len(batch), parts, step, phase, group.rank)
-        return _joined(found, parts, len(batch))
+        return _joined(found, parts, len(batch), self.engine.history)
 
     def _alone(
         self, loss: Loss, batch: Batch, images: int, parts: Parts, step: int, *keys: int | str
@@ -70,7 +79,10 @@ class Accumulator:
         splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
             most = CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
-            slices = even_slices(len(batch), self._piece or max(1, most))
+            streams = stream_count() if splits else 1
+            slices = even_slices(len(batch), self._piece or max(1, most), streams)
+            if self._reduced and self._piece:  # at every step, since each stage clears the history
+                engine.history.record_micro_batch(self._piece)
             pieces = [batch[rows] for rows in slices] if len(slices) > 1 else [batch]
             racing = splits and not self._draws and len(pieces) > 1
             try:
@@ -80,13 +92,34 @@ class Accumulator:
                     if unused is None or torch.equal(unused, torch.get_rng_state()):
                         return gradients
                 self._draws = True  # the streams raced for random numbers: again, one by one
-            except torch.OutOfMemoryError:
-                if (largest := max(map(len, pieces))) == 1:
-                    raise CambiumError("The device has too little memory for one image.") from None
-                if parts.batch_norms and distributed.group.size > 1 and not self._piece:
-                    message = "A device has too little memory for its images: give --micro-batch."
-                    raise CambiumError(message) from None
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if refusal := self._why_not_halve(largest := max(map(len, pieces)), parts):
+                    raise CambiumError(refusal) from None
                 self._piece = math.ceil(largest / 2)
+                self._reduced = True
+                effect = "The gradient stays the same."
+                if parts.batch_norms:
+                    effect = "This changes BatchNorm's statistics, and so the result."
+                log.warning(
+                    "%s ran out of memory for %d images: going on in micro-batches of %d. %s",
+                    *(engine.device, largest, self._piece, effect),
+                )
+
+    def _why_not_halve(self, size: int, parts: Parts) -> str | None:
+        """Return the reason why a micro-batch that ran out of memory cannot be halved, if any."""
+        problem = f"{self.engine.device} has too little free memory for"
+        if size == 1:
+            return f"{problem} one image."
+        if self._whole:
+            return (
+                f"{problem} a batch of {size} images. This loss compares a batch's images, so the "
+                "batch cannot be split. Lower the setting batch_size."
+            )
+        if parts.batch_norms and distributed.group.size > 1 and not self._piece:
+            return f"{problem} its share of the batch: give --micro-batch."
+        return None
 
     def _sum(
         self, loss: Loss, pieces: list[Batch], images: int, parts: Parts, concurrent: bool
@@ -131,7 +164,7 @@ class Accumulator:
         return Gradients(tensors, terms, images, joined, logged)
 
 
-def _differentiate(total: Tensor, trained: Named) -> Named:
+def _differentiate(total: Tensor, trained: Mapping[str, Tensor]) -> Named:
     """Return the gradient of `total` for each trained parameter that it depends on."""
     if not trained:
         raise CambiumError("The Trainer's module has no parameter that requires a gradient.")
@@ -144,15 +177,17 @@ def _differentiate(total: Tensor, trained: Named) -> Named:
     return reached
 
 
-def _joined(own: Gradients, parts: Parts, images: int) -> Gradients:
+def _joined(own: Gradients, parts: Parts, images: int, history: History) -> Gradients:
     """The sum over all processes, and their outputs one after the other."""
     like = next(iter(own.terms.values()))
     outputs = {name: values.cpu() for name, values in own.outputs.items()}
     # A parameter or a term may concern only some of the images.
     names = ([*own.tensors], [*own.terms], [*own.logged])
-    reached, term_names, logged_names, rows = zip(
-        *distributed.gathered((*names, outputs)), strict=True
+    reached, term_names, logged_names, rows, reduced = zip(
+        *distributed.gathered((*names, outputs, history.reduced_micro_batch)), strict=True
     )
+    for size in filter(None, reduced):  # only the first process writes the results
+        history.record_micro_batch(size)
     wanted = set(chain(*reached))
     terms = list(dict.fromkeys(chain(*term_names)))
     logged = list(dict.fromkeys(chain(*logged_names)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from typing import Self, TypeVar
 
 import numpy as np
@@ -18,11 +19,10 @@ from cambium.engine import randomness
 from cambium.engine.encoding import Features
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
-from cambium.engine.inference import batch_size, over_batches
+from cambium.engine.inference import batch_slices, compute_in_halves, over_batches
 from cambium.engine.loading import Batch, ahead, decode_batch, decode_for, to_batch
 from cambium.engine.screening import Screen
-from cambium.engine.streams import even_slices, in_streams
-from cambium.nets import kernels
+from cambium.engine.streams import in_streams
 from cambium.nets.backbone import Backbone
 
 # Larger images keep a net busy for longer than they take to decode.
@@ -156,12 +156,12 @@ class Engine:
     def in_pieces(self, function: Callable[[Tensor], Result], pixels: Tensor) -> Iterator[Result]:
         """`function` without gradients on consecutive pieces, of the size that is fastest."""
 
-        def compute(rows: slice) -> Result:
-            with torch.no_grad(), kernels.computing_in(self.hardware.dtype):
-                return function(pixels[rows])
+        def compute(rows: slice) -> list[Result]:
+            return compute_in_halves(lambda part: function(pixels[part]), rows, self.hardware)
 
-        slices = even_slices(len(pixels), batch_size(self.view, self.hardware))
-        return (in_streams if self.device.type == "cpu" else map)(compute, slices)
+        slices = batch_slices(len(pixels), self.view, self.hardware)
+        mapping = in_streams if self.device.type == "cpu" else map
+        return chain.from_iterable(mapping(compute, slices))
 
     def augmented_features(self, net: nn.Module, images: ImageSet, *keys: int | str) -> Batch:
         """Of one random view of each image, for training a head while the net stands still."""

@@ -49,6 +49,7 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
     """By default, with the other processes that torchrun has started."""
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
     own, quiet = not dist.is_initialized(), progress.console.quiet
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     if own:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if nccl else "gloo", address, PATIENCE, size, rank
@@ -65,6 +66,8 @@ def joined(address: str = "env://", rank: int = -1, size: int = -1) -> Iterator[
         progress.console.quiet = quiet
         if own and rank >= 0:
             dist.destroy_process_group()
+            if torch.cuda.is_initialized():
+                torch.cuda.set_device(card)
 
 
 def _leave() -> None:

@@ -33,6 +33,10 @@ class History:
                 total, count = sums.get(key) or (value.new_zeros((), dtype=torch.float32), 0)
                 sums[key] = (total.add_(value, alpha=images), count + images)
 
+    def record_micro_batch(self, size: int) -> None:
+        """Note that running out of memory has forced micro-batches of this size."""
+        self.reduced_micro_batch = min(size, self.reduced_micro_batch or size)
+
     def of_stage(self, stage: int | None = None) -> list[dict[str, Any]]:
         """Return a row for each phase and epoch. Only rows with logged values have "logged".
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.data.view import View
 from cambium.engine import distributed
-from cambium.engine.hardware import Hardware
+from cambium.engine.hardware import Hardware, is_out_of_memory
 from cambium.engine.loading import ahead, decode_for, to_batch
-from cambium.engine.streams import even_slices, in_streams
+from cambium.engine.streams import even_slices, in_streams, stream_count
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 
@@ -30,6 +30,30 @@ def batch_size(view: View, hardware: Hardware) -> int:
     return max(1, min(1024, values // view.size**2))
 
 
+def batch_slices(count: int, view: View, hardware: Hardware) -> list[slice]:
+    """Cut `count` images into the batches that are fastest on this device."""
+    streams = stream_count() if hardware.device.type == "cpu" else 1
+    return even_slices(count, batch_size(view, hardware), streams)
+
+
+def compute_in_halves(
+    function: Callable[[slice], Result], rows: slice, hardware: Hardware
+) -> list[Result]:
+    """Call `function(rows)` without gradients, halving the rows while memory runs out."""
+    try:
+        with torch.no_grad(), kernels.computing_in(hardware.dtype):
+            return [function(rows)]
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    # The retry comes after the handler, because the error's traceback holds the activations.
+    middle = (rows.start + rows.stop) // 2
+    if middle == rows.start:
+        raise CambiumError(f"{hardware.device} has too little free memory for one image.")
+    first = compute_in_halves(function, slice(rows.start, middle), hardware)
+    return first + compute_in_halves(function, slice(middle, rows.stop), hardware)
+
+
 def over_batches(
     function: Callable[[Tensor, slice], Result], images: ImageSet, hardware: Hardware, workers: int
 ) -> Iterator[tuple[slice, Result]]:
@@ -37,26 +61,19 @@ def over_batches(
 
     They must be on the CPU, since several processes exchange them.
     """
-    batches, group = even_slices(len(images), batch_size(images.view, hardware)), distributed.group
+    group = distributed.group
+    batches = batch_slices(len(images), images.view, hardware)
     batches = distributed.gathered(batches)[0]  # they depend on each machine's threads
 
     def decode(rows: slice) -> tuple[slice, Tensor]:
         return rows, decode_for(hardware.device, images.subset(rows))
 
     def compute(rows: slice, decoded: Tensor) -> list[tuple[slice, Result]]:
-        """In halves where the device has no room for the batch."""
-        with (
-            contextlib.suppress(torch.OutOfMemoryError),
-            torch.no_grad(),
-            kernels.computing_in(hardware.dtype),
-        ):
-            pixels = to_batch(images.subset(rows), decoded, hardware.device).pixels
-            return [(rows, function(pixels, rows))]
-        if len(decoded) == 1:
-            raise CambiumError(f"{hardware.device} has too little free memory for one image.")
-        half = len(decoded) // 2
-        first, second = slice(rows.start, rows.start + half), slice(rows.start + half, rows.stop)
-        return compute(first, decoded[:half]) + compute(second, decoded[half:])
+        def of_part(part: slice) -> tuple[slice, Result]:
+            own = decoded[part.start - rows.start : part.stop - rows.start]
+            return part, function(to_batch(images.subset(part), own, hardware.device).pixels, part)
+
+        return compute_in_halves(of_part, rows, hardware)
 
     own = batches[group.rank :: group.size]
     if hardware.device.type == "cpu":  # each stream decodes for itself, so none waits for a decoder

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -54,13 +55,25 @@ class Dropout(nn.Dropout):
         return x * (torch.rand(x.shape, generator=own) >= self.p) / (1 - self.p)
 
 
+def torch_generators(device: torch.device) -> list[torch.Generator]:
+    """Return the global generators that work on this device draws from: the CPU's and its own."""
+    if device.type == "cuda":
+        torch.cuda.init()
+        return [torch.default_generator, torch.cuda.default_generators[device.index]]
+    if device.type == "mps":
+        mps: Any = SimpleNamespace(  # torch offers this generator only through functions
+            get_state=torch.mps.get_rng_state,
+            set_state=torch.mps.set_rng_state,
+            manual_seed=torch.mps.manual_seed,
+        )
+        return [torch.default_generator, mps]
+    return [torch.default_generator]
+
+
 @contextmanager
 def torch_seeded(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
     """Seeds initialisation and dropout for the block, then restores the caller's generators."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
+    generators = torch_generators(device)
     states = [each.get_state() for each in generators]
     for each in generators:
         each.manual_seed(rng.bit_generator.random_raw() >> 1)

@@ -85,16 +85,22 @@ def source_fingerprint(method: type) -> str | None:
     try:
         own = Path(inspect.getfile(method)).parent
         waiting = [sys.modules[parent.__module__] for parent in method.__mro__]
-        homes, contents = (own, PACKAGE / "methods", PACKAGE / "parts"), {}
+        homes = (own, PACKAGE / "methods", PACKAGE / "parts")
+        contents: plugins.Sources = {}
+        neighbours: plugins.Sources = {}
         while waiting:
             module = waiting.pop()
             path = Path(getattr(module, "__file__", None) or "")
             if path.name and path.parent in homes and path not in contents:
-                contents[path] = hashlib.sha256(path.read_bytes()).digest()
+                contents[path] = path.read_bytes()
                 waiting += map(_module_of, list(vars(module).values()))
+                if module.__name__.startswith(plugins.PREFIX):
+                    for sources in plugins.imported_neighbours(path).values():
+                        neighbours |= sources
     except (OSError, TypeError, KeyError):
         return None
-    return hashlib.sha256(b"".join(sorted(contents.values()))).hexdigest()
+    digests = [hashlib.sha256(text).digest() for text in (contents | neighbours).values()]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _module_of(value: object) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.nets import onednn
+from cambium.nets.float32 import full_float32
 
 VERSION = 1  # part of every cache key: raise it when features change by more than rounding
 SAFE_SUM = 1e25  # of exponentials: values and gradients still fit beside it in the range of a float
@@ -24,7 +25,8 @@ def computing_in(dtype: torch.dtype) -> Iterator[None]:
     """Sets the precision of every net called in this block, on this thread."""
     token = _dtype.set(dtype)
     try:
-        yield
+        with full_float32 if dtype == torch.float32 else nullcontext():
+            yield
     finally:
         _dtype.reset(token)
 
@@ -50,7 +52,8 @@ class Convolution(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         usual = self.padding_mode == "zeros" and not isinstance(self.padding, str) and x.ndim == 4
-        if usual and not torch.is_grad_enabled() and _suits_onednn(x):
+        usual = usual and not torch.is_grad_enabled()
+        if usual and _suits_onednn(x) and onednn.can_convolve(_dtype.get()):
             return onednn.convolution(x, self, _dtype.get())
         return super().forward(x)
 
@@ -64,7 +67,7 @@ class Linear(nn.Linear):
 
 def _suits_onednn(x: Tensor) -> bool:
     watched = torch.compiler.is_exporting() or torch.overrides.has_torch_function_unary(x)
-    return not watched and onednn.can_pack(x.device.type, _dtype.get())
+    return not watched and x.is_cpu and onednn.can_multiply(_dtype.get())
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

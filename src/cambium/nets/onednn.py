@@ -1,6 +1,11 @@
-"""Matrix products through oneDNN, which on x86 CPUs is the fastest that torch has."""
+"""Matrix products through oneDNN, which on x86 CPUs is the fastest that torch has.
+
+The operators are private to torch. Each is tried once on a known answer, and where it is missing or
+has changed, callers take torch's public path.
+"""
 
 import weakref
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -32,13 +37,18 @@ def convolution(x: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:
     geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
     found, current = _filters.get(layer), _packing_stamp(layer.weight, dtype)
     if found is None or found[0] != current:
-        weight = torch.ops.mkldnn._reorder_convolution_weight(
-            layer.weight.to(dtype), *geometry, x.shape
-        )
-        found = _filters[layer] = current, weight
-    x = x.to(dtype, memory_format=torch.channels_last)
+        found = _filters[layer] = current, _pack_filters(layer.weight.to(dtype), geometry, x.shape)
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    return torch.ops.mkldnn._convolution_pointwise(x, found[1], bias, *geometry, "none", [], "")
+    x = x.to(dtype, memory_format=torch.channels_last)
+    return _convolve(x, found[1], bias, geometry)
+
+
+def _pack_filters(weight: Tensor, geometry: tuple[Any, ...], shape: torch.Size) -> Tensor:
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
+
+
+def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, geometry: tuple[Any, ...]) -> Tensor:
+    return torch.ops.mkldnn._convolution_pointwise(x, filters, bias, *geometry, "none", [], "")
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -66,15 +76,53 @@ def _padded(rows: Tensor) -> Tensor:
 
 def _suits_product(a: Tensor, b: Tensor) -> bool:
     plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    plain = plain or torch.compiler.is_exporting() or not (a.is_cpu and has_onednn())
-    return not plain and a.dtype == torch.float32 and a.numel() * b.shape[1] >= LEAST_PRODUCT
+    plain = plain or torch.compiler.is_exporting() or not a.is_cpu or a.dtype != torch.float32
+    return not plain and a.numel() * b.shape[1] >= LEAST_PRODUCT and can_multiply(torch.float32)
 
 
 @cache
-def can_pack(device_type: str, dtype: torch.dtype) -> bool:
-    if device_type != "cpu" or not has_onednn():
+def can_multiply(dtype: torch.dtype) -> bool:
+    """Return whether `linear` and `product` work on this CPU, with this torch, in this type."""
+    return _passes(_try_products, dtype)
+
+
+@cache
+def can_convolve(dtype: torch.dtype) -> bool:
+    """Return whether `convolution` works on this CPU, with this torch, in this type."""
+    return _passes(_try_convolution, dtype)
+
+
+def _passes(trial: Callable[[Tensor], list[tuple[Tensor, Tensor]]], dtype: torch.dtype) -> bool:
+    """Run `trial` on small whole numbers. It pairs each operator's result with the right one."""
+    if not has_onednn():
         return False
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        values = (torch.arange(64, device="cpu") % 5 - 2).to(dtype)
+        try:
+            return all(
+                result.shape == right.shape and torch.allclose(result, right, atol=0.02, rtol=0.01)
+                for result, right in trial(values)
+            )
+        except (AttributeError, RuntimeError, TypeError):  # missing, changed, or not for this type
+            return False
+
+
+def _try_products(values: Tensor) -> list[tuple[Tensor, Tensor]]:
+    x, weight, bias = values[:8].view(2, 4), values[8:20].view(3, 4), values[20:23]
+    right = (x[:, None] * weight).sum(2) + bias
+    frozen = _Packed(weight, values.dtype)
+    trained = _Packed(weight.clone().requires_grad_(), values.dtype)
+    return [
+        (frozen.forward(x, bias, gelu=True), F.gelu(right)),
+        (trained.forward(x, None), right - bias),
+    ]
+
+
+def _try_convolution(values: Tensor) -> list[tuple[Tensor, Tensor]]:
+    x, weight, bias = values[:50].view(1, 2, 5, 5), values[:54].view(3, 2, 3, 3), values[:3]
+    geometry = ((1, 0), (2, 1), (1, 2), 1)  # all differ, so that a change in their order shows
+    result = _convolve(x, _pack_filters(weight, geometry, x.shape), bias, geometry)
+    return [(result, F.conv2d(x, weight, bias, stride=(2, 1), padding=(1, 0), dilation=(1, 2)))]
 
 
 def stamp(tensor: Tensor) -> tuple[object, ...]:

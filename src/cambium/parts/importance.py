@@ -4,6 +4,8 @@ The square of a batch's mean gradient is no stand-in: near an optimum it is abou
 mean of the squares.
 """
 
+import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal
 
@@ -11,10 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from cambium.engine.accumulating import Named
+from cambium.engine.core import Engine
 from cambium.engine.encoding import evaluating
+from cambium.engine.hardware import is_out_of_memory
 from cambium.engine.loading import Batch
 from cambium.engine.modes import Parts
+from cambium.errors import CambiumError
 from cambium.parts.uses import Uses, raised
+
+log = logging.getLogger(__name__)
 
 CPU_INPUTS, GPU_INPUTS = 2**19, 2**22
 
@@ -45,19 +52,59 @@ def log_likelihoods(logits: Tensor, labels: Tensor, which: FisherLabel) -> Itera
 def importances(
     module: nn.Module, objectives: Objectives, batches: Iterable[Batch], power: Literal[1, 2] = 2
 ) -> Named:
-    """The mean over examples of Σ |∂ objective / ∂θ|^power, in evaluation mode."""
-    trained, count, together = Parts(module).trained, 0, True
+    """Return the mean over examples of Σ |∂ objective / ∂θ|^power, in evaluation mode.
+
+    If `module` is a method, no more examples are taken at once than its engine trains on at once.
+    The number is halved whenever memory runs out, which does not change the result.
+    """
+    engine: Engine | None = getattr(module, "engine", None)
+    limits = [engine.micro_batch, engine.history.reduced_micro_batch] if engine else []
+    trained = Parts(module).trained
     sums = {name: torch.zeros_like(parameter) for name, parameter in trained.items()}
+    count = 0
+    together = True
+
+    def measure(piece: Batch) -> Named:
+        """The piece's own sums, so that running out of memory halfway counts nothing twice."""
+        nonlocal together
+        values = _together(trained, objectives, piece, power) if together else None
+        together = values is not None
+        totals: Named = {}
+        for name, value in values or _one_by_one(trained, objectives, piece, power):
+            totals[name] = totals[name].add_(value) if name in totals else value.float()
+        return totals
+
     with evaluating(module), torch.enable_grad():
         for batch in batches:
-            size = measured_at_once(batch.pixels[0].numel(), batch.pixels.device)
-            for piece in (batch[start : start + size] for start in range(0, len(batch), size)):
-                found = _together(trained, objectives, piece, power) if together else None
-                together = found is not None
-                for name, value in found or _one_by_one(trained, objectives, piece, power):
+            device = batch.pixels.device
+            most = measured_at_once(batch.pixels[0].numel(), device)
+            start = 0
+            while start < len(batch):
+                piece = batch[start : start + min([most, *filter(None, limits)])]
+                try:
+                    totals = measure(piece)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    limits.append(_halved(len(piece), device, engine))
+                    continue
+                while totals:  # each is freed as soon as it is added
+                    name, value = totals.popitem()
                     sums[name] += value.view_as(sums[name])
+                start += len(piece)
             count += len(batch)
     return {name: total.div_(count) for name, total in sums.items()}
+
+
+def _halved(size: int, device: torch.device, engine: Engine | None) -> int:
+    """Report that `size` examples ran out of memory, and return the number to try next."""
+    if size == 1:
+        raise CambiumError(f"{device} has too little free memory for one image.") from None
+    half = math.ceil(size / 2)
+    log.warning("%s ran out of memory: measuring importances %d images at a time.", device, half)
+    if engine:
+        engine.history.record_micro_batch(half)
+    return half
 
 
 def measured_at_once(values: int, device: torch.device) -> int:

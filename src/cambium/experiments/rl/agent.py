@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -110,15 +111,18 @@ class Agent(nn.Module):
         with (
             self._environments(task, definition.ppo.n_envs) as environments,
             randomness.torch_seeded(rng, self.device),
+            _reproducible(),
             progress.bar(f"Task {definition.tasks_learnt + 1}", steps, shown) as advance,
         ):
-            ppo = PPO(
-                type(policy),
-                environments,
-                seed=int(rng.integers(2**31)),
-                device=self.device,
-                **options,
-            )
+            seed = int(rng.integers(2**31))
+            # Given the seed, Stable-Baselines3 would also seed every GPU and change cuDNN's flags.
+            for generator in randomness.torch_generators(self.device):
+                generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            environments.action_space.seed(seed)
+            environments.seed(seed)
+            ppo = PPO(type(policy), environments, device=self.device, **options)
             ppo.set_logger(Logger(None, []))
             ppo.policy, watcher = policy, Watcher(self.method.sample_size, rng, advance)
             policy.optimizer = policy.optimizer_class(
@@ -168,6 +172,23 @@ class Agent(nn.Module):
             yield environments
         finally:
             environments.close()
+
+
+@contextmanager
+def _reproducible() -> Iterator[None]:
+    """Make cuDNN deterministic, then restore its flags and Python's and NumPy's generators."""
+    cudnn = torch.backends.cudnn
+    flags = (cudnn.deterministic, cudnn.benchmark)
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    cudnn.deterministic = True
+    cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = flags
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def load_agent(file: str | os.PathLike[str], device: str = "auto") -> Agent:
