@@ -169,7 +169,8 @@ def test_unreadable_images_are_all_listed_and_skipped_only_on_request(tmp_path):
 
 
 def test_a_cpu_without_bf16_gets_fp32(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False, raising=False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict, raising=False)
     assert Hardware.choose("cpu").precision == "fp32"
 
 
