@@ -1,17 +1,20 @@
-import json
+import shlex
+from importlib.resources import files
+from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
 from helpers import TINY_VIT, digits, write_folders
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from torchvision import transforms
 
 import cambium
 from cambium import CambiumError
-from cambium.data.label_lists import read_label_list
 
 TEST = digits([0, 1], slice(20, 23))
 
@@ -130,18 +133,44 @@ def test_a_classifier_that_would_not_be_reproduced_is_refused(head, labels, back
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("geometry", "flags", "printed"),
     [
-        ("l.txt", "\ufeff7 Up\r\n\r\n cola, light \r\n"),
-        ("l.csv", "1;cola, light\n0;7 Up\n"),
-        ("l.csv", "index,name\n0,7 Up\n1,cola, light"),
-        ("l.csv", "1,7 Up\n2,cola, light"),
-        ("l.txt", "1 7 Up\n2 cola, light"),
-        ("l.JSON", json.dumps(["7 Up", "cola, light"])),
-        ("l.json", json.dumps({"cola, light": 1, "7 Up": 0})),
-        ("l.json", json.dumps({"1": "cola, light", "0": "7 Up"})),
+        (
+            [transforms.Resize((128, 128))],
+            "--image-size 128 --whole-frame --view interpolation=bilinear",
+            "Resize((128, 128), bilinear), ToTensor()",
+        ),
+        (
+            [transforms.Resize(256), transforms.CenterCrop(224)],
+            "--image-size 224 --view resize=256 --view interpolation=bilinear",
+            "Resize(256, bilinear), CenterCrop(224), ToTensor()",
+        ),
+        (
+            [transforms.Resize((256, 256)), transforms.CenterCrop(224)],
+            "--image-size 224 --whole-frame --view resize=256 --view interpolation=bilinear",
+            "Resize((256, 256), bilinear), CenterCrop(224), ToTensor()",
+        ),
     ],
 )
-def test_label_lists_as_people_keep_them(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    assert read_label_list(tmp_path / name) == ["7 Up", "cola, light"]
+def test_the_guides_recipes_equal_their_transforms(geometry, flags, printed, cli, tmp_path, caplog):
+    unnormalised = "--view 'mean=[0,0,0]' --view 'std=[1,1,1]'"
+    guide = (Path(__file__).parents[2] / "docs/guide-classifier.md").read_text()
+    assert f"`{flags}`" in guide
+    assert f"`{unnormalised}`" in guide
+    net = timm.create_model("test_resnet", num_classes=2).eval()
+    torch.save(net.state_dict(), tmp_path / "net.pth")
+    (tmp_path / "labels.txt").write_text("a\nb\n")
+    start = "learn m --from net.pth --backbone test_resnet --labels labels.txt"
+    assert cli(*shlex.split(f"{start} {flags} {unnormalised}"))[0] == 0
+    assert f"Assumed preprocessing: {printed}." in caplog.text
+
+    model = cambium.load(tmp_path / "m")
+    transform = transforms.Compose([*geometry, transforms.ToTensor()])
+    for name in ("china.jpg", "flower.jpg"):  # Real photos that scikit-learn includes.
+        file = files("sklearn.datasets.images") / name
+        photo, view = Image.open(file), model.engine.view
+        pixels = view.normalise(torch.tensor(np.asarray(view.centre(photo)))[None])
+        assert_close(pixels[0], transform(photo))
+        (prediction,) = model.predict(file)
+        expected = net(transform(photo)[None]).softmax(1).max().item()
+        assert prediction.confidence == pytest.approx(expected, abs=1e-4)

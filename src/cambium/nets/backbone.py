@@ -14,10 +14,12 @@ from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets import scratch
 from cambium.nets.description import Description, Memo, Weights
-from cambium.nets.locating import Architecture, is_local, is_users_own, locate
+from cambium.nets.locating import HUB_PREFIX, Architecture, is_local, is_users_own, locate
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
+
+MEMO_FORMAT = 2  # Raise it when the same request comes to mean another architecture or view.
 
 
 class Backbone:
@@ -35,19 +37,26 @@ class Backbone:
     def open(cls, name: str, weights: Path | None = None, size: int | None = None) -> Self:
         """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
         local = is_local(name) or weights is not None
-        request = [name, weights and str(weights.resolve()), size, version("timm")]
+        request = [name, weights and str(weights.resolve()), size, version("timm"), MEMO_FORMAT]
         memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         # A folder's config.json, like a user's code, may change without the weights.
         if not (is_local(name) or is_users_own(name)) and (known := Memo.recalled(memo)):
             read = known.read
             return cls(known.description, cache(lambda: _owned(read())) if local else read)
-        from cambium.nets.building import read_weights
+        from cambium.nets.building import MismatchError
+        from cambium.nets.checkpoints import read_weights
+        from cambium.nets.classifiers import unwrap
 
         architecture, path = locate(name, weights)
         path, stamp = path.absolute(), files.stamp(path)
-        exact = name if name.startswith("hf-hub:") else architecture.name
+        exact = name if name.startswith(HUB_PREFIX) else architecture.name
         tensors = _owned(read_weights(path)) if local else read_weights(path)
-        built = cls.from_weights(architecture, tensors, size, None if local else exact)
+        hub_name = None if local else exact
+        try:
+            built = cls.from_weights(architecture, tensors, size, hub_name)
+        except MismatchError:
+            # A training checkpoint gets no memo, which would stand for all the file's tensors.
+            return cls.from_weights(architecture, unwrap(architecture, tensors), size, hub_name)
         known = Memo(description=built.description, path=path, stamp=stamp)
         if not local:  # local weights stay in memory: saving must not depend on their file
             built.weights = known.read

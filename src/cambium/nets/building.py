@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -14,25 +13,14 @@ from torch import Tensor
 
 from cambium.errors import CambiumError, some
 from cambium.nets import kernels
+from cambium.nets.checkpoints import read_weights as read_weights
 from cambium.nets.locating import TORCHVISION_PREFIX, Architecture, registered
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """A safetensors file, or a torch checkpoint that holds nothing but tensors and plain data."""
-    if not path.is_file():
-        raise CambiumError(f"There is no weights file {path}.")
-    try:
-        found = timm.models.load_state_dict(str(path), weights_only=True)
-        # timm unwraps the other usual keys, but not the one in torch's tutorial.
-        found = timm.models.clean_state_dict(found.get("model_state_dict", found))
-        tensors = {name: t for name, t in found.items() if isinstance(t, Tensor)}
-    except Exception as error:  # torch's unpickler raises many types on other files
-        raise CambiumError(
-            f"{path} is not a safetensors file or a torch state dict ({type(error).__name__})."
-        ) from error
-    return tensors
+class MismatchError(CambiumError):
+    """The tensors' names or shapes are not those of the architecture."""
 
 
 def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) -> Net:
@@ -44,7 +32,8 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
     if not _other_shapes(given, expected) and set(given) != set(expected):
         given = {k: v for k, v in _converted(given, model).items() if k not in classifier}
     require_match(given, expected, architecture.name)
-    model.load_state_dict(given)
+    expected.update(given)  # This keeps the layers' version numbers, which MNASNet requires.
+    model.load_state_dict(expected)
     if size != architecture.view.size and _has_fixed_size(model):
         if not hasattr(model, "set_input_size"):
             raise CambiumError(f"{architecture.name} takes only {architecture.view.size} pixels.")
@@ -125,7 +114,7 @@ def require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], n
         "unexpected": [key for key in given if key not in expected],
     }
     if listed := [f"{kind}: {some(keys, 2)}" for kind, keys in differences.items() if keys]:
-        raise CambiumError(f"The weights do not match {name}; {'; '.join(listed)}.")
+        raise MismatchError(f"The weights do not match {name}; {'; '.join(listed)}.")
 
 
 def _has_fixed_size(model: Any) -> bool:

@@ -60,7 +60,7 @@ class Memo(BaseModel):
             files.write_atomically(memo, text.encode())
 
     def read(self) -> Weights:
-        from cambium.nets.building import read_weights
+        from cambium.nets.checkpoints import read_weights
 
         weights = read_weights(self.path)
         touched = files.stamp(self.path) != self.stamp

@@ -1,10 +1,12 @@
 """From what a user calls a backbone to an architecture and a file of weights."""
 
+import dataclasses
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from cambium.data.view import View
 from cambium.errors import CambiumError, suggestion
@@ -27,12 +29,15 @@ class Architecture(BaseModel):
 
 
 def locate(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
-    """`backbone` is a timm name, `hf-hub:owner/repository`, or a folder or file on disk."""
+    """Return the architecture and the weights' file, which is downloaded if necessary.
+
+    `backbone` is a timm name, `hf-hub:owner/repository[@revision]`, or a folder or file on disk.
+    """
     if weights is not None and not weights.is_file():
         raise CambiumError(f"There is no weights file {weights}.")
     if backbone.startswith(HUB_PREFIX):
         repository = backbone.removeprefix(HUB_PREFIX)
-        architecture = _from_config(_download(repository, ["config.json"]))
+        architecture = read_config(_download(repository, ["config.json"]).parent)[0]
         return architecture, weights or _download(repository, list(WEIGHT_FILES))
     if is_local(backbone):
         return _on_disk(Path(backbone), weights)
@@ -74,7 +79,7 @@ def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
     if path.is_file() and timm.is_model(path.stem):
         return registered(path.stem)[0], weights
     if (folder / "config.json").is_file():
-        return _from_config(folder / "config.json"), weights
+        return read_config(folder)[0], weights
     raise CambiumError(
         f"The architecture of {path} is unknown: no config.json from timm lies beside it. "
         f"Give timm's name as the backbone and the file as its weights "
@@ -117,21 +122,37 @@ def _from_torchvision(name: str) -> Architecture:
     return Architecture(name=TORCHVISION_PREFIX + name, view=view)
 
 
-def _from_config(path: Path) -> Architecture:
+def read_config(folder: Path) -> tuple[Architecture, dict[str, Any]]:
+    """Let timm parse a folder's config.json. Return the architecture and its `pretrained_cfg`."""
+    from timm.models import PretrainedCfg, _hub
+
+    path = folder / "config.json"
     try:
-        config = read_json(path)
-        found, defaults = registered(config["architecture"])
-        return Architecture(
-            name=found.name.partition(".")[0],
-            arguments=config.get("model_args", {})
-            | {key: config[key] for key in ("global_pool",) if key in config},
-            view=view_of(defaults | config.get("pretrained_cfg", {})),
-        )
-    except (ValueError, KeyError, TypeError, AttributeError, ValidationError) as error:
+        written = read_json(path)
+        if "architectures" in written and "architecture" not in written:
+            raise CambiumError(
+                f"{path} describes a model of the transformers library. Cambium takes timm's and "
+                "torchvision's."
+            )
+        given, name, arguments = _hub.load_model_config_from_path(folder)
+        # What the file leaves out has timm's general default, not that of the architecture.
+        config = dataclasses.asdict(PretrainedCfg())
+        config |= {key: value for key, value in given.items() if value is not None}
+        view = view_of(config)
+        default, default_config = registered(name.partition(".")[0])
+        implied = {}
+        if config["fixed_input_size"] and view.size != default.view.size:
+            implied["img_size"] = view.size
+        # Earlier timm versions recorded a transformer's pooling only here.
+        if default_config.get("fixed_input_size") and "global_pool" in written:
+            implied["global_pool"] = written["global_pool"]
+        name = default.name.partition(".")[0]
+        return Architecture(name=name, arguments=implied | arguments, view=view), config
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise CambiumError(f"{path} is not a timm model's config.json: {error!r}") from error
 
 
-def view_of(config: dict[str, Any]) -> View:
+def view_of(config: Mapping[str, Any]) -> View:
     """From timm's `pretrained_cfg`."""
     size = config["input_size"][-1]
     channels = 3 // len(config["mean"])
@@ -154,22 +175,28 @@ def _published_weights(name: str, config: dict[str, Any]) -> Path:
     raise CambiumError(f"The hub has no weights for {name}. {where} a file with --weights.")
 
 
-def _download(repository: str, filenames: list[str]) -> Path:
-    """The first of the files that exists. One already downloaded is used without the network."""
+def _download(source: str, filenames: list[str]) -> Path:
+    """Return the first of the files that `owner/repository[@revision]` has.
+
+    One that was downloaded before is used without the network.
+    """
     import huggingface_hub as hub
 
+    repository, _, pinned = source.partition("@")
+    revision = pinned or None
     try:
         for filename in filenames:
-            if isinstance(cached := hub.try_to_load_from_cache(repository, filename), str):
+            cached = hub.try_to_load_from_cache(repository, filename, revision=revision)
+            if isinstance(cached, str):
                 return Path(cached)
         for filename in filenames[:-1]:
             try:
-                return Path(hub.hf_hub_download(repository, filename))
+                return Path(hub.hf_hub_download(repository, filename, revision=revision))
             except hub.errors.RemoteEntryNotFoundError:
                 continue
-        return Path(hub.hf_hub_download(repository, filenames[-1]))
+        return Path(hub.hf_hub_download(repository, filenames[-1], revision=revision))
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         raise CambiumError(
-            f"Could not get {repository} from the Hugging Face hub ({type(error).__name__}). "
+            f"Could not get {source} from the Hugging Face hub ({type(error).__name__}). "
             "Without a network, download it elsewhere and give the file with --weights."
         ) from error

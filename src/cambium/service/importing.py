@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from cambium.data.label_lists import in_output_order, read_label_list
-from cambium.errors import CambiumError, some
+from cambium.data.view import View
+from cambium.errors import CambiumError, counted, some
 from cambium.methods import registry
 from cambium.methods.graft import Graft
 from cambium.model import Model
 from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
-from cambium.nets.building import read_weights
+from cambium.nets.checkpoints import read_weights
 from cambium.nets.classifiers import Classifier, take_apart
-from cambium.nets.locating import HUB_PREFIX, Architecture, locate, registered, view_of
-from cambium.store.documents import read_json
+from cambium.nets.locating import HUB_PREFIX, Architecture, locate, read_config, registered, view_of
+
+log = logging.getLogger(__name__)
 
 NEEDS_ARCHITECTURE = (
     "Give the classifier's architecture: --backbone resnet50 for timm's, or "
@@ -29,11 +32,25 @@ NEEDS_ARCHITECTURE = (
 
 
 def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Model:
-    """A model that predicts as the classifier does, and can learn more.
+    """Import a trained classifier as a model that predicts the same and can learn more.
 
-    `classifier` is a timm or torchvision module with a linear head, its checkpoint, or a folder
-    that timm saved. `labels` names its outputs: a list, a mapping or a file. The options are
-    those of `Model`; `backbone` names the architecture, and `view` any preprocessing of one's own.
+    The preprocessing that it assumes is logged as a warning, which Python prints by default.
+
+    Args:
+        classifier: A timm or torchvision module with a linear head, its checkpoint, a folder
+            that timm saved, or `hf-hub:owner/repository[@revision]`.
+        labels: The names of its outputs, as a list, a mapping or a file. A timm config's own
+            are the default.
+        **options: Those of `Model`. `backbone` names the architecture, and `image_size`,
+            `whole_frame` and `view` give your own preprocessing.
+
+    Returns:
+        A model with the `graft` method and one class for each output.
+
+    Example:
+        ```python
+        model = cambium.from_classifier("pets.pth", ["cat", "dog"], backbone="resnet18")
+        ```
     """
     if registry.resolve(options.pop("method", Graft)) is not Graft or "weights" in options:
         raise CambiumError("An imported classifier is its own weights, and its method is graft.")
@@ -41,11 +58,9 @@ def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Mode
     chosen = ModelOptions.parse({"precision": "fp32", **options}, "A model")
     chosen = chosen.replace(view={"reduce_jpegs": False} | chosen.view)
     architecture, checkpoint, config = _open(classifier, options.get("backbone"))
-    classes = _classes(labels, config)
-    own = getattr(classifier, "pretrained_cfg", None)
-    view = chosen.named_view("backbone") or (view_of(own) if own else architecture.view)
-    view = chosen.adjusted(view)
+    view = _view(chosen, architecture, config)
     architecture, parts = _take_apart(architecture, checkpoint, view.size)
+    classes = _classes(config.get("label_names") if labels is None else labels, len(parts.weight))
     weight, bias = _row_per_class(parts, classes)
     backbone = Backbone.from_weights(architecture, parts.weights, view.size)
     if weight.shape[1] != backbone.width:
@@ -60,35 +75,67 @@ def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Mode
     model.make_room(classes)
     assert isinstance(model.method, Graft)
     model.method.take(weight, bias)
+    log.warning(
+        "Assumed preprocessing: %s. If the classifier was tested with another, import it anew "
+        "with --image-size, --whole-frame or --view (in Python, image_size, whole_frame, view).",
+        _as_transforms(view),
+    )
     return model
 
 
 def _open(
     classifier: Any, name: str | None
-) -> tuple[Architecture, Mapping[str, Tensor], Path | None]:
-    """The architecture, the tensors, and timm's config file if there is one."""
+) -> tuple[Architecture, Mapping[str, Tensor], dict[str, Any]]:
+    """Return the architecture, the tensors, and timm's `pretrained_cfg` if there is one."""
     if isinstance(classifier, nn.Module):
         config = getattr(classifier, "pretrained_cfg", {})
         name = name or ".".join(filter(None, map(config.get, ("architecture", "tag"))))
         if not name:
             raise CambiumError(NEEDS_ARCHITECTURE)
-        return registered(name)[0], classifier.state_dict(), None
+        return registered(name)[0], classifier.state_dict(), dict(config)
     path = Path(classifier)
     if not path.exists() and not os.fspath(classifier).startswith(HUB_PREFIX):
         raise CambiumError(f"There is no classifier at {path}.")
     if name is None and path.is_file() and not path.with_name("config.json").is_file():
         raise CambiumError(NEEDS_ARCHITECTURE)
-    if name and not path.is_dir():
-        architecture, file = locate(name, path)
-    else:
-        architecture, file = locate(
-            os.path.abspath(path) if path.exists() else os.fspath(classifier), None
+    if name and path.is_file():
+        return locate(name, path)[0], read_weights(path), {}
+    architecture, file = locate(os.path.abspath(path) if path.exists() else str(classifier), None)
+    config = {}
+    if file.with_name("config.json").is_file():
+        architecture, config = read_config(file.parent)
+    return architecture, read_weights(file), config
+
+
+def _view(chosen: ModelOptions, architecture: Architecture, config: Mapping[str, Any]) -> View:
+    """Return the classifier's own view, changed as the user asked."""
+    if not config:
+        return chosen.adjusted(chosen.named_view("backbone") or architecture.view)
+    channels, height, width = config["input_size"]
+    if channels != 3:
+        raise CambiumError(f"The classifier takes {counted(channels, 'channel')}, not RGB images.")
+    has_own_framing = chosen.preprocess or chosen.image_size or chosen.whole_frame
+    if not has_own_framing and (height != width or config.get("crop_mode") == "border"):
+        framing = "pads images" if height == width else f"takes {width} by {height} pixels"
+        raise CambiumError(
+            f"The classifier {framing}, but Cambium crops or squeezes them to a square, so its "
+            "predictions would change. To accept that, give --image-size or --whole-frame."
         )
-    return (
-        architecture,
-        read_weights(file),
-        None if name and path.is_file() else file.with_name("config.json"),
-    )
+    return chosen.adjusted(chosen.named_view("backbone") or view_of(config))
+
+
+def _as_transforms(view: View) -> str:
+    """Describe a view by torchvision's transforms, which users can compare with their own."""
+    sides = (view.resize, view.resize) if view.squash else view.resize
+    steps = [f"Resize({sides}, {view.interpolation})"]
+    if not view.squash or view.resize != view.inside:
+        steps.append(f"CenterCrop({view.inside})")
+    if view.border:
+        steps.append(f"Pad({view.border})")
+    steps.append("ToTensor()")
+    if any(view.mean) or view.std != (1, 1, 1):
+        steps.append(f"Normalize(mean={list(view.mean)}, std={list(view.std)})")
+    return ", ".join(steps)
 
 
 def _take_apart(
@@ -109,11 +156,9 @@ def _take_apart(
         raise
 
 
-def _classes(labels: Any, config: Path | None) -> list[str]:
+def _classes(labels: Any, outputs: int) -> list[str]:
     if isinstance(labels, str | os.PathLike):
-        return read_label_list(Path(labels))
-    if labels is None and config and config.is_file():
-        labels = read_json(config).get("label_names")
+        return read_label_list(Path(labels), max(outputs, 2))  # One sigmoid output has two labels.
     if labels is None:
         raise CambiumError(
             "Give the names of the classifier's outputs, in their order: --labels FILE, with a "
