@@ -1,4 +1,5 @@
 import io
+import struct
 from functools import cache
 
 import numpy as np
@@ -164,3 +165,44 @@ def forgeries(content, values):
         shorter = content.copy()
         del shorter[key]
         yield shorter
+
+
+def private_tags(orientation=1):
+    """EXIF with an owner and a place."""
+    exif = Image.Exif()
+    exif[0x0112], exif[0x013B] = orientation, "PRIVATE"
+    exif[0x8825] = {1: "N", 2: (59.0, 20.0, 0.0)}
+    return exif.tobytes()
+
+
+# Linear RGB to XYZ under D50, from Lindbloom's tables.
+SRGB_TO_XYZ = [[0.4361, 0.3851, 0.1431], [0.2225, 0.7169, 0.0606], [0.0139, 0.0971, 0.7142]]
+PROPHOTO_TO_XYZ = [[0.7977, 0.1352, 0.0313], [0.2880, 0.7119, 0.0001], [0.0, 0.0, 0.8252]]
+
+
+def in_prophoto(pixels):
+    """The uint8 values that ProPhoto RGB has for these sRGB colours."""
+    x = pixels / 255
+    linear = np.where(x <= 0.04045, x / 12.92, ((x + 0.055) / 1.055) ** 2.4)
+    wide = linear @ np.linalg.solve(PROPHOTO_TO_XYZ, SRGB_TO_XYZ).T
+    return np.rint(255 * wide.clip(0, 1) ** (1 / 1.8)).astype(np.uint8)
+
+
+def _prophoto_profile():
+    def xyz(values):
+        return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(65536 * v) for v in values))
+
+    white, gamma = xyz([0.9642, 1, 0.8249]), b"curv" + struct.pack(">IIHH", 0, 1, 461, 0)
+    tags = {b"wtpt": white}
+    for channel, column in zip(b"rgb", np.transpose(PROPHOTO_TO_XYZ), strict=True):
+        tags |= {b"%cXYZ" % channel: xyz(column), b"%cTRC" % channel: gamma}
+    table, data = struct.pack(">I", len(tags)), b""
+    for name, content in tags.items():
+        table += name + struct.pack(">II", 132 + 12 * len(tags) + len(data), len(content))
+        data += content
+    header = struct.pack(">I4xI", 128 + len(table + data), 0x02100000) + b"mntrRGB XYZ "
+    header = (header.ljust(36, b"\0") + b"acsp").ljust(68, b"\0") + white[8:]
+    return header.ljust(128, b"\0") + table + data
+
+
+PROPHOTO = _prophoto_profile()

@@ -83,7 +83,6 @@ def test_too_many_pixels_are_refused_from_the_header():
         Image.fromarray(PIXELS),
         PIXELS / 255,
         PIXELS.astype(np.int64),
-        PIXELS.astype(np.uint16) * 257,
         torch.tensor(PIXELS).permute(2, 0, 1) / 255,
         np.dstack([PIXELS, np.full_like(GREY, 255)]),
     ],

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cambium
 from cambium import CambiumError
+from cambium.data.photo_ids import PhotoKey
 from cambium.model import ledger
 from cambium.model.intake import Move
 
@@ -133,6 +134,10 @@ def test_a_trained_method_skips_known_photos_and_says_what_it_cannot_do():
     assert (model.photos, model.calibration.basis) == ({"0": 3, "1": 3}, "none")
 
 
+def key(number):
+    return PhotoKey((1000 + number).to_bytes(16), number.to_bytes(16))
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(0, 10**6))
 def test_a_ledger_in_blocks_behaves_as_a_list(seed):
@@ -142,15 +147,11 @@ def test_a_ledger_in_blocks_behaves_as_a_list(seed):
         for step in range(6):
             new = [10 * step + number for number in range(rng.integers(1, 10))]
             # These ids agree in their first eight bytes, which is all that a first search compares.
-            book = book.added(
-                [n.to_bytes(16) for n in new], np.array(new), torch.tensor(new)[:, None]
-            )
+            book = book.added([key(n) for n in new], np.array(new), torch.tensor(new)[:, None])
             gone = np.flatnonzero(rng.random(len(book))[1:] < 0.3)
             book, kept = book.without(gone), np.delete(kept + new, gone).tolist()
     rows = rng.permutation(len(kept))
     assert (
         book.features(rows)[:, 0].tolist() == book.labels[rows].tolist() == [kept[r] for r in rows]
     )
-    assert book.rows_of([kept[-1].to_bytes(16), b"\0" * 15 + b"\xff"]) == {
-        kept[-1].to_bytes(16): [len(kept) - 1]
-    }
+    assert book.rows_of([key(kept[-1]), key(255)]) == {kept[-1].to_bytes(16): [len(kept) - 1]}

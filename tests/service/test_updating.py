@@ -79,10 +79,8 @@ def test_a_harmful_update_a_dry_run_and_a_repeat_change_nothing(folder, tmp_path
     assert snapshot(folder) == before
     cambium.learn(tmp_path / "new", digits([2]), dry_run=True, **SMALL)
     assert not (tmp_path / "new").exists()
-    assert (
-        cambium.learn(folder, RIVAL, check=HOLDOUT, max_drop=check.before - check.after).version
-        == 2
-    )
+    worst = max(loss.before - loss.after for loss in check.losses)
+    assert cambium.learn(folder, RIVAL, check=HOLDOUT, max_drop=worst).version == 2
 
 
 @pytest.mark.parametrize(
@@ -173,13 +171,9 @@ def test_the_commands_print_what_programs_read(cli, digit_folders, tmp_path):
     assert ",'=SUM(A1)," in cli("predict", "m", "more", "--format", "csv")[1]
     rejecting = cli("predict", "m", digit_folders / "test", "--format", "json", "--unknown", 0.95)
     assert '"label": null' in rejecting[1]
-    for _ in range(2):
-        found = json.loads(cli("evaluate", "m", digit_folders, "--format", "json")[1])
+    found = json.loads(cli("evaluate", "m", digit_folders, "--format", "json")[1])
     assert found["accuracy"] == pytest.approx(sum(found["per_class"].values()) / 6)
-    assert {path.name for path in tmp_path.glob("*.png")} == {
-        "m-confusion.png",
-        "m-confusion-2.png",
-    }
+    assert not list(tmp_path.glob("*.png"))
     assert "30 photos" in cli("calibrate", "m", digit_folders)[1]
     assert json.loads(cli("info", "m", "--format", "json")[1])["calibration"] == "holdout"
     assert [e["version"] for e in json.loads(cli("history", "m", "--format", "json")[1])] == [

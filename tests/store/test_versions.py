@@ -63,7 +63,7 @@ def test_a_reader_whose_version_is_dropped_gets_the_newest(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("manifest", "cause"),
     [
-        ('{"format": 3}', "format 3.*Upgrade"),
+        ('{"format": 4}', "format 4.*Upgrade"),
         ('{"format": 1, "record": {}, "chunks": {"state": ["../../secret"]}}', "damaged"),
         ("[", "damaged"),
     ],

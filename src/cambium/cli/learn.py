@@ -14,16 +14,26 @@ from cambium.cli.flags import Format, flag, text
 def learn(
     folder: flags.Folder,
     data: Annotated[
-        str | None, Argument(metavar="DATA", help="Class folders, or a table of paths and labels.")
+        str | None,
+        Argument(metavar="DATA", help="A folder, an archive or a table of labelled photos."),
     ] = None,
     check: Annotated[
         str | None, text("HOLDOUT", "Refuse an update that harms old classes on these photos.")
     ] = None,
-    max_drop: Annotated[float | None, text("N", "Points that may be lost.  [default: 0]")] = None,
+    max_drop: Annotated[
+        float | None, text("N", "Points that they, or one of them, may lose.  [default: 0]")
+    ] = None,
     dry_run: Annotated[bool, flag("--dry-run", "Report, and change nothing.")] = False,
     restore: Annotated[
         list[str] | None, text("CLASS", "Take up a removed or renamed class, or removed photos.")
     ] = None,
+    relabel: Annotated[
+        bool, flag("--relabel", "Allow dropping classes by relabelling most of the photos.")
+    ] = False,
+    path_column: flags.PathColumn = None,
+    label_column: flags.LabelColumn = None,
+    split_column: flags.SplitColumn = None,
+    class_level: flags.ClassLevel = None,
     skip_unreadable: flags.SkipUnreadable = None,
     classifier: Annotated[
         str | None, text("CLASSIFIER", "Start from a timm or torchvision classifier.", "--from")
@@ -40,6 +50,9 @@ def learn(
     plan: Annotated[str | None, text("STAGES,CLASSES", "For a method that must know.")] = None,
     seed: Annotated[int | None, text("S", f"[default: {defaults.SEED}]")] = None,
     self_contained: flags.SelfContained = False,
+    keep: Annotated[
+        int | None, text("N", "Versions to keep from now on.  [default: 5]", min=1)
+    ] = None,
     precision: flags.Precision = None,
     device: flags.Device = None,
     micro_batch: flags.MicroBatch = None,

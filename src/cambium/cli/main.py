@@ -92,10 +92,13 @@ def _cause(error: Exception) -> str | None:
     """None for a fault in the code, ours or a user's, whose traceback is worth having."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here
-        return "the GPU is out of memory. Free it, or give another --device."
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return "out of memory."
+    if isinstance(error, RuntimeError) and "torch" in sys.modules:
+        from cambium.engine.hardware import is_out_of_memory
+
+        if is_out_of_memory(error):
+            return "the GPU is out of memory. Free it, or give another --device."
     return str(error) if isinstance(error, cambium.CambiumError | OSError) else None
 
 

@@ -24,6 +24,9 @@ def share(
         bool, flag("--with-ledger", "Include each photo's features, and any stored photos.")
     ] = False,
     self_contained: flags.SelfContained = False,
+    allow_small_classes: Annotated[
+        bool, flag("--allow-small-classes", "Share classes of one or two photos too.")
+    ] = False,
     overwrite: Overwrite = False,
     method: flags.OwnMethod = None,
     weights: flags.Weights = None,
@@ -69,5 +72,7 @@ def export(
     rate = write(model, file, unknown=unknown, overwrite=overwrite)
     if rate is None:
         log.warning("Too few held-out photos to answer 'unknown'; see `cambium calibrate`.")
-    threshold = f", unknown at {100 * rate:g}% false rejections" if rate else ""
+    elif model.calibration.outdated:
+        log.warning("The calibration is older than the last change; see `cambium calibrate`.")
+    threshold = f", unknown at {100 * rate:.3g}% false rejections" if rate else ""
     print(f"Wrote {file}: {counted(len(model.classes), 'class')}{threshold}.")

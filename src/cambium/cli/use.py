@@ -1,8 +1,8 @@
 """Using a model: `cambium predict`, `evaluate` and `calibrate`."""
 
 import logging
+import os
 from enum import StrEnum
-from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from typer import Argument, Option
 import cambium
 from cambium.cli import flags
 from cambium.cli.flags import Format, flag, given, text
-from cambium.errors import counted, some
+from cambium.errors import CambiumError, counted, some
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,10 @@ def predict(
     )
     if model.calibration.basis == "none":
         log.warning("This model's confidences are not calibrated; see `cambium calibrate`.")
+    elif model.calibration.outdated:
+        log.warning(
+            "This model's calibration is older than its last change; see `cambium calibrate`."
+        )
     if output is Listing.TABLE:
         print(service.predictions_table(found))
     else:
@@ -63,10 +67,13 @@ def evaluate(
     folder: flags.Folder,
     data: Data,
     unknown: flags.Unknown = None,
-    plot: Annotated[
-        Path | None, text("FILE", "The confusion plot.  [default: a new MODEL-confusion.png]")
-    ] = None,
-    no_plot: Annotated[bool, flag("--no-plot", "Write no plot.")] = False,
+    plot: Annotated[Path | None, text("FILE", "Plot the confusions into this file.")] = None,
+    no_plot: Annotated[bool, flag("--no-plot", "Write no plot, even with --plot.")] = False,
+    overwrite: Annotated[bool, flag("--overwrite", "Let the plot replace a file.")] = False,
+    path_column: flags.PathColumn = None,
+    label_column: flags.LabelColumn = None,
+    split_column: flags.SplitColumn = None,
+    class_level: flags.ClassLevel = None,
     skip_unreadable: flags.SkipUnreadable = None,
     output: flags.Output = Format.TABLE,
     method: flags.OwnMethod = None,
@@ -75,14 +82,27 @@ def evaluate(
     device: flags.Device = None,
     cache: flags.Cache = None,
 ) -> None:
-    """Measure accuracy per class on labelled photos, and plot the confusions."""
-    from cambium.report import figures, plots, service
+    """Measure accuracy per class on labelled photos."""
+    from cambium.report import service
 
-    if plot:
+    if plot and not no_plot:
+        from cambium.report import figures, plots
+
         figures.require_plot_name(plot)
+        if os.path.lexists(plot) and not overwrite:
+            raise CambiumError(f"{plot} exists. Choose another name, or give --overwrite.")
     runtime = given(precision=precision, device=device, cache=cache)
     model = cambium.load(folder, method=method, weights=weights, **runtime)
-    found = cambium.evaluate(model, data, unknown=unknown, skip_unreadable=bool(skip_unreadable))
+    found = cambium.evaluate(
+        model,
+        data,
+        unknown=unknown,
+        skip_unreadable=bool(skip_unreadable),
+        path_column=path_column,
+        label_column=label_column,
+        split_column=split_column,
+        class_level=class_level,
+    )
     if found.never_learnt:
         log.warning("Never learnt, so not in the accuracy: %s.", some(list(found.never_learnt)))
     if found.already_learnt:
@@ -93,8 +113,7 @@ def evaluate(
         flags.print_json(found)
     else:
         print(service.evaluation_report(found))
-    if found.photos and not no_plot:
-        plot = plot or _unused_name(f"{folder.resolve().name}-confusion")
+    if found.photos and plot and not no_plot:
         plots.save_confusion_plot(found, plot)
         log.warning("The confusion plot is %s.", plot)
 
@@ -102,6 +121,10 @@ def evaluate(
 def calibrate(
     folder: flags.Folder,
     data: Data,
+    path_column: flags.PathColumn = None,
+    label_column: flags.LabelColumn = None,
+    split_column: flags.SplitColumn = None,
+    class_level: flags.ClassLevel = None,
     skip_unreadable: flags.SkipUnreadable = None,
     method: flags.OwnMethod = None,
     weights: flags.Weights = None,
@@ -111,10 +134,13 @@ def calibrate(
     """Fit confidences and the unknown threshold to held-out photos."""
     options = given(method=method, weights=weights, device=device, cache=cache)
     with cambium.editing(folder, "calibrated", **options) as model:
-        photos = cambium.calibrate(model, data, skip_unreadable=bool(skip_unreadable))
-    print(f"Calibrated on {counted(photos, 'photo')}, until the model next learns or forgets.")
-
-
-def _unused_name(stem: str) -> Path:
-    names = (Path(f"{stem}-{number}.png" if number > 1 else f"{stem}.png") for number in count(1))
-    return next(name for name in names if not name.exists())
+        photos = cambium.calibrate(
+            model,
+            data,
+            skip_unreadable=bool(skip_unreadable),
+            path_column=path_column,
+            label_column=label_column,
+            split_column=split_column,
+            class_level=class_level,
+        )
+    print(f"Calibrated on {counted(photos, 'photo')}.")

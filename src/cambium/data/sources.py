@@ -3,7 +3,8 @@
 import hashlib
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from cambium.data.decoding import decode, raw_header
+from cambium.data.view import View
 from cambium.errors import CambiumError
 from cambium.store.documents import GIB
 
@@ -54,11 +56,18 @@ class Source:
         self._id = found
         return content
 
-    def open(self, least_side: int | None = None, content: bytes | None = None) -> Image.Image:
-        """`content` is what `read` has just returned."""
-        content = self.read() if content is None else content
+    def open(self, view: View | None = None) -> Image.Image:
+        """Decodes the image to upright RGB, as the view asks."""
+        content = self.read()
+        with self.named_in_errors():
+            if view is None:
+                return decode(content)
+            return decode(content, view.least_side, view.pixel_range, view.applies_profiles)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
         try:
-            return decode(content, least_side)
+            yield
         except CambiumError as error:
             raise self._failure(error) from error
 
@@ -77,7 +86,7 @@ class ArraySource(Source):
     def __init__(self, name: str, pixels: np.ndarray) -> None:
         self.name, self.pixels, self._id = name, pixels, None
 
-    def open(self, least_side: int | None = None, content: bytes | None = None) -> Image.Image:
+    def open(self, view: View | None = None) -> Image.Image:
         if self.pixels.shape[2] == 1:
             return Image.fromarray(self.pixels[:, :, 0]).convert("RGB")
         return Image.fromarray(self.pixels)

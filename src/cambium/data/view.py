@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 from cambium.settings import Settings
 
 MAX_SIZE = 2048
+DECODING_CHOICES = ("colour_profiles", "pixel_range")
 CROP_ASPECTS = (3 / 4, 4 / 3)
 MAX_ASPECT = 16  # longer strips are trimmed before they are enlarged; only the centre is kept
 
+Level = Annotated[int, Field(ge=0, le=65535)]
 Box = tuple[int, int, int, int]
 """Left, top, right, bottom."""
 
@@ -42,6 +44,10 @@ class View(Settings):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1.0, 1.0, 1.0)
     reduce_jpegs: bool = False
     """Decode large JPEGs at 1/2, 1/4 or 1/8 scale, to no less than twice `resize`."""
+    colour_profiles: bool | None = None
+    """Convert photos to sRGB by their colour profiles. The first learnt with one switches it on."""
+    pixel_range: tuple[Level, Level] | None = None
+    """Black and white in 16-bit images. By default the first such images learnt decide."""
     augmented: bool = False
     crop_area: tuple[PositiveFloat, PositiveFloat] = (0.08, 1.0)
     """The share of the image that a random crop covers."""
@@ -57,7 +63,13 @@ class View(Settings):
             raise ValueError(f"a border of {self.border} leaves nothing of {self.size} pixels")
         if self.resize < self.inside:
             raise ValueError(f"resize ({self.resize}) must be at least size ({self.inside})")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise ValueError("pixel_range goes from black up to white, as in [0,1023]")
         return self
+
+    @property
+    def applies_profiles(self) -> bool:
+        return self.colour_profiles is not False
 
     @property
     def inside(self) -> int:
@@ -83,6 +95,11 @@ class View(Settings):
     def identity(self) -> dict[str, Any]:
         """What decides the pixels of the clean view."""
         return self.model_dump(exclude={"augmented", "crop_area", "shift", "flip", "jitter"})
+
+    def completed_by(self, other: "View") -> Self:
+        """Returns this view, with the other's choices of decoding where it has made none."""
+        undecided = [name for name in DECODING_CHOICES if getattr(self, name) is None]
+        return self.replace(**{name: getattr(other, name) for name in undecided})
 
     @property
     def least_side(self) -> int | None:
@@ -150,12 +167,13 @@ def _middle(image: Image.Image, width: int, height: int) -> Image.Image:
     return image.crop(middle_box(image.size, width, height))
 
 
-# PILOT leaves pixels in 0..1, although its checkpoints were trained on -1..1.
-PILOT_VIEW = View(size=224, resize=256, interpolation="bicubic", crop_area=(0.05, 1.0))
+# PILOT leaves pixels in 0..1, although its checkpoints were trained on -1..1. Like all code
+# that reads with Pillow, it ignores colour profiles.
+PILOT_VIEW = View(size=224, resize=256, crop_area=(0.05, 1.0), colour_profiles=False)
 NAMED_VIEWS = {
     "pilot": PILOT_VIEW,
-    "pilot-coda": View(size=224, resize=256, interpolation="bilinear"),
-    "pilot-coda-cifar": View(size=224, resize=224, interpolation="bilinear"),
+    "pilot-coda": View(size=224, resize=256, interpolation="bilinear", colour_profiles=False),
+    "pilot-coda-cifar": View(size=224, resize=224, interpolation="bilinear", colour_profiles=False),
     "mnist": View(size=28, resize=28, grey=True, shift=0, flip=False),
     "cifar": View(
         size=32, resize=32, shift=4, mean=(0.5071, 0.4867, 0.4408), std=(0.2675, 0.2565, 0.2761)

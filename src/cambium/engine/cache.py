@@ -7,10 +7,15 @@ and a damaged or vanished chunk only means that its images are encoded again.
 import contextlib
 import logging
 import os
+import threading
 import time
 import zlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import filterfalse
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import safetensors
@@ -37,6 +42,20 @@ CHUNK_SECONDS = 30  # the most work that a killed run loses
 MEMORY_BYTES = 3 * 2**29  # per table
 SMALL_ROWS, MOST_SMALL_CHUNKS = 512, 32  # every run opens every chunk, so small ones are joined
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _locked(
+    method: Callable[Concatenate["FeatureTable", Arguments], Result],
+) -> Callable[Concatenate["FeatureTable", Arguments], Result]:
+    @wraps(method)
+    def call(table: "FeatureTable", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with table._lock:
+            return method(table, *args, **kwargs)
+
+    return call
+
 
 class FeatureTable:
     """One encoder's features under one view. Without a key it lives in memory only."""
@@ -47,6 +66,7 @@ class FeatureTable:
             log.warning("Not caching: %s is a link. Set CAMBIUM_CACHE instead.", self._folder)
             self._folder = None
         self._cap = cap_bytes()
+        self._lock = threading.RLock()  # a server predicts from several threads
         self._where: dict[bytes, tuple[str, int]] = {}  # image id: chunk, row
         self._members: dict[str, list[bytes]] = {}
         self._loaded: OrderedDict[str, Tensor] = OrderedDict()
@@ -64,10 +84,11 @@ class FeatureTable:
                 if features.get_dtype() == "F32" and features.get_shape() == shape:
                     self._index(path.stem, ids)
 
-    def __contains__(self, image_id: bytes) -> bool:
+    def __contains__(self, image_id: bytes | None) -> bool:
         """Unlike `find`, this does not check the image's chunk."""
         return image_id in self._where
 
+    @_locked
     def find(self, ids: Sequence[bytes]) -> list[tuple[list[int], Tensor]]:
         """Pairs of positions in `ids` and their features. Unknown images are left out."""
         wanted: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
@@ -82,6 +103,7 @@ class FeatureTable:
             if (chunk := self._chunk(name)) is not None
         ]
 
+    @_locked
     def add(self, ids: Sequence[bytes], features: Tensor) -> None:
         """The rows can be found after the next `flush`."""
         self._waiting_ids += ids
@@ -90,6 +112,7 @@ class FeatureTable:
         if len(self._waiting_ids) >= CHUNK_ROWS or overdue:
             self.flush()
 
+    @_locked
     def flush(self) -> None:
         self._flushed = time.monotonic()
         if not self._waiting:
@@ -105,14 +128,17 @@ class FeatureTable:
         self._keep(name, features)
         if self._folder and self._writable:
             try:
-                write_atomically(self._folder / f"{name}.safetensors", content)
+                write_atomically(self._path(name), content)
+                if not all(map(self._is_on_disk, joined)):  # a purge came while they were joined
+                    self._path(name).unlink(missing_ok=True)
                 for small in joined:
-                    (self._folder / f"{small}.safetensors").unlink(missing_ok=True)
+                    self._path(small).unlink(missing_ok=True)
                 prune(self._cap)
             except OSError as error:
                 self._writable = False
                 log.warning("Features are not being cached: %s", error)
 
+    @_locked
     def release(self, ids: Sequence[bytes]) -> None:
         """Frees the large chunks that hold nothing else."""
         places = Counter(place[0] for place in map(self._where.get, set(ids)) if place)
@@ -123,8 +149,16 @@ class FeatureTable:
                     self._forget(name)
 
     def _take_small_chunks(self) -> list[str]:
-        """Once there are many, their rows wait to be written again."""
+        """Queues the rows of the small chunks to be written as one, once there are many.
+
+        A chunk whose file is gone may have been purged, so its rows are never written again.
+        """
         small = [name for name, ids in self._members.items() if len(ids) < SMALL_ROWS]
+        if len(small) >= MOST_SMALL_CHUNKS and self._folder and self._writable:
+            for name in list(filterfalse(self._is_on_disk, small)):
+                small.remove(name)
+                self._loaded.pop(name, None)
+                self._forget(name)
         if len(small) < MOST_SMALL_CHUNKS:
             return []
         for name in small:
@@ -136,6 +170,13 @@ class FeatureTable:
                 self._forget(name)
         return small
 
+    def _path(self, name: str) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{name}.safetensors"
+
+    def _is_on_disk(self, name: str) -> bool:
+        return self._path(name).exists()
+
     def _index(self, name: str, ids: bytes) -> None:
         members = [ids[start : start + ID_BYTES] for start in range(0, len(ids), ID_BYTES)]
         self._members[name] = members
@@ -146,7 +187,7 @@ class FeatureTable:
             self._loaded.move_to_end(name)
             return self._loaded[name]
         if self._folder:
-            path = self._folder / f"{name}.safetensors"
+            path = self._path(name)
             with contextlib.suppress(OSError):
                 content = path.read_bytes()
                 if name.endswith(_checksum(content)):

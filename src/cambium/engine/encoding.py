@@ -189,7 +189,7 @@ class Features:
             {
                 "decoder": decoding.VERSION,
                 "kernels": kernels.VERSION,
-                "view": view.identity(),
+                "view": view.identity() | {"colour_profiles": view.applies_profiles},
                 "architecture": [backbone.architecture.name, backbone.architecture.arguments],
                 "weights": backbone.fingerprint,
                 "encoder": asdict(encoder),

@@ -81,7 +81,7 @@ def decode_batch(images: ImageSet, rng: np.random.Generator | None = None) -> Te
         if type(source) is ArraySource and source.pixels.shape in ready:
             inside[row] = source.pixels
             continue
-        image = source.open(view.least_side)
+        image = source.open(view)
         image = view.augment(image, rng) if view.crops_originals and rng else view.centre(image)
         pixels[row] = np.asarray(image.convert("L"))[..., None] if view.grey else np.asarray(image)
     return torch.from_numpy(pixels)
@@ -102,7 +102,7 @@ def _small_originals(images: ImageSet) -> Tensor | None:
         if type(source) is ArraySource:
             found.append(source.pixels)
         else:
-            found.append(np.asarray(source.open(view.least_side)))
+            found.append(np.asarray(source.open(view)))
         if found[-1].shape != found[0].shape or not resizing.suits(view, *found[0].shape[:2]):
             return None
     return torch.from_numpy(np.stack(found)).expand(-1, -1, -1, 3).contiguous()

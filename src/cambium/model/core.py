@@ -17,7 +17,10 @@ from cambium import defaults
 from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.objects import read_pair, read_unlabelled
+from cambium.data.photo_ids import PhotoKey
+from cambium.data.read_options import Purpose, ReadOptions
 from cambium.data.reading import read
+from cambium.data.splits import Splits
 from cambium.data.stage import Plan
 from cambium.engine.core import Engine
 from cambium.engine.hardware import Precision
@@ -25,10 +28,11 @@ from cambium.errors import CambiumError, UnsuitableError, some, suggestion
 from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.methods.statistical import statistical
-from cambium.model import calibration
+from cambium.model import calibration, migrations
 from cambium.model.calibration import Calibration
 from cambium.model.intake import Intake, resemblances
 from cambium.model.learner import Learner
+from cambium.model.ledger import Ledger
 from cambium.model.options import ModelOptions
 from cambium.model.outcomes import Prediction, Removal, Update
 from cambium.model.record import Record
@@ -56,6 +60,8 @@ class Model(Learner):
     """The backbone's, once they have been saved with the model."""
     ancestors: set[str]
     """The saved versions whose content it holds, and which it may therefore replace."""
+    read_options: ReadOptions
+    """The choices that its data has been read with. They serve for later data that they fit."""
 
     def __init__(
         self,
@@ -86,6 +92,7 @@ class Model(Learner):
         super().__init__(kind, settings, engine)
         self.retired, self.precision, self.weights = Retired(), precision, None
         self.ancestors = set()
+        self.read_options = ReadOptions()
         self.calibration = Calibration()
 
     def __repr__(self) -> str:
@@ -93,16 +100,30 @@ class Model(Learner):
             f"Model({self.method.name}, {self.engine.backbone.name}, {len(self.classes)} classes)"
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies the model as what `save` would store."""
+        from cambium.model.pickling import pickled, unpickled
+
+        return unpickled, (pickled(self),)
+
     @property
     def calibration(self) -> Calibration:
         """Renewed when it is first needed after a change, of which each makes a new ledger."""
         if self._calibrated_for is not self.ledger:
-            self.calibration = calibration.after_change(self.method, self.ledger, self._calibration)
+            self.calibration = calibration.after_change(
+                self.method, self.ledger, self.holdout, self._calibration
+            )
         return self._calibration
 
     @calibration.setter
     def calibration(self, value: Calibration) -> None:
         self._calibration, self._calibrated_for = value, self.ledger
+
+    def read(self, data: Any, purpose: Purpose, **read_options: Any) -> Splits:
+        """Lists labelled data as this model reads it. The options are those of `ReadOptions`."""
+        options = ReadOptions.parse(read_options, "Reading data")
+        shown = self.engine.progress
+        return read(data, None, options, remembered=self.read_options, purpose=purpose, shown=shown)
 
     def learn(
         self,
@@ -111,17 +132,37 @@ class Model(Learner):
         *,
         skip_unreadable: bool = False,
         restore: str | Iterable[str] = (),
+        relabel: bool = False,
+        **read_options: Any,
     ) -> Update:
         """Learns the photos that are new, or have a new class. A failure changes nothing.
 
-        `data` is a folder of class folders, a table of paths and labels, a dataset's name, a
-        torch dataset, or images with `labels`. Of data with splits, only `train` is learnt.
+        `data` is a folder, an archive, a table, a frame, a dataset or its name, or images with
+        `labels`. Of data with splits, only `train` is learnt. The `read_options`, such as
+        `label_column` and `class_level`, are the fields of `ReadOptions`, and are remembered.
         Removed classes and photos, and former names, come back only if named in `restore`.
+        Dropping classes by relabelling most of the photos takes `relabel`.
         """
-        found = read(data if labels is None else (data, labels)).train
-        (offered,), skipped = self.engine.screen(found, skip=skip_unreadable)
-        intake = Intake(offered, self.classes, self.ledger, self.retired, restore)
+        offered = self.read(data if labels is None else (data, labels), "learn", **read_options)
+        (readable,), skipped = self.engine.screen(offered.train, skip=skip_unreadable)
+        view, ledger = self.engine.view, self.ledger
+        try:
+            self.settle_decoding(readable)
+            update = self._learn(readable.with_view(self.engine.view), restore, relabel)
+        finally:
+            if self.ledger is ledger:  # nothing was learnt
+                self.engine.view = view
+        chosen = {name: value for name, value in read_options.items() if value is not None}
+        self.read_options = self.read_options.replace(**chosen)
+        return replace(update, skipped=skipped)
+
+    def _learn(self, offered: ImageSet, restore: str | Iterable[str], relabel: bool) -> Update:
+        keys = self.keys_of(offered)
+        ledger = self._ledger_knowing(offered, keys)
+        intake = Intake(offered, keys, self.classes, ledger, self.retired, restore)
         images, known, emptied = intake.images, set(self.classes), []
+        if not relabel:
+            intake.require_no_wholesale_relabelling(self.photos)
         if intake.moves:
             moves = some([f"{move.old!r} to {move.new!r}" for move in intake.moves])
             statistical(self.method, f"relabel the photos that have moved from {moves}")
@@ -133,6 +174,7 @@ class Model(Learner):
             )
         if len(images):
             with self.all_or_nothing():
+                self.ledger = ledger
                 self.forget(intake.moved_rows)
                 self.learn_stage(images)
                 emptied = self.tidy()
@@ -143,7 +185,7 @@ class Model(Learner):
             relabelled=intake.moves,
             already_learnt=intake.known,
             emptied=emptied,
-            skipped=skipped,
+            skipped=[],
             notes=intake.notes,
         )
 
@@ -158,6 +200,8 @@ class Model(Learner):
         for name, label in zip(batch.classes, self.labels_of(batch.classes), strict=True):
             if label < 0 and names.key(name) in retired:
                 raise CambiumError(f"{name!r} was removed or renamed. `learn` can restore it.")
+        if not self.classes:
+            self.settle_decoding(batch)
         with self.engine.features.forgetting():
             deque(Stream(self.engine, batch).feed(self, [np.arange(len(batch))]), maxlen=0)
         self.ledger = self.ledger.streamed(batch)
@@ -181,21 +225,26 @@ class Model(Learner):
                 "were imported, or shared as statistics only. To stop predicting such a class, "
                 "add --inexact (in Python, inexact=True)."
             )
-        asked = read_unlabelled(photos)
-        held = self.ledger.rows_of(asked.ids)
-        not_learnt = [source.name for source in asked.sources if source.id not in held]
-        if not_learnt and not held:
+        asked = read_unlabelled(photos).with_view(self.engine.view)
+        keys = self.keys_of(asked)
+        ledger = self._ledger_knowing(asked, keys)
+        held = ledger.rows_of(keys)
+        stored = held.keys() | self.holdout.rows_of(keys).keys()
+        pairs = zip(asked.sources, keys, strict=True)
+        not_learnt = [source.name for source, key in pairs if key.pixels not in stored]
+        if not_learnt and not stored:
             raise CambiumError(
-                f"The ledger does not hold {some(not_learnt)}. A photo is known by its content, "
-                "so give the very file that was learnt."
+                f"The ledger does not hold {some(not_learnt)}. A photo is known by its pixels, so "
+                "give the one that was learnt, and not an edited or recompressed copy."
             )
-        gone = np.isin(self.ledger.labels, labels)
+        gone = np.isin(ledger.labels, labels)
         gone[[row for rows in held.values() for row in rows]] = True
-        ids = self.ledger.ids_at(np.flatnonzero(gone))
+        removed = ledger.removed.union(*ledger.keys_at(np.flatnonzero(gone)))
         with self.all_or_nothing():
+            self.ledger = replace(ledger, removed=removed)
             self.forget(np.flatnonzero(gone))
+            self.drop_from_holdout(keys)
             dropped = self.tidy(tuple(labels))
-        self.ledger = replace(self.ledger, removed=self.ledger.removed.union(ids))
         self.retired = self.retired.after_removing(chosen)
         return Removal(dropped, int(gone.sum()), not_learnt)
 
@@ -224,16 +273,18 @@ class Model(Learner):
     ) -> list[Prediction]:
         """One prediction per image: for paths, folders, PIL images, arrays, or lists of them.
 
-        With `unknown`, the label is None for an image unlike all classes, and for that share of
-        the new photos of known classes. `among` names the only classes that the images can have.
+        A calibrated model says of each image whether it is unknown, wrongly for 5% of the new
+        photos of known classes. `unknown` asks for another such rate, and makes the label of
+        those images None. `among` names the only classes that the images can have.
         """
         if top_k < 1:
             raise CambiumError(f"top_k is at least 1, not {top_k}.")
-        least = -np.inf if unknown is None else self.calibration.threshold(unknown)
+        rate = self.calibration.default_rate if unknown is None else unknown
+        least = -np.inf if rate is None else self.calibration.threshold(rate)
         allowed = self._allowed(among)
         found = read_unlabelled(images)
         if skip_unreadable or len(found) >= CACHED_FROM:  # a long job fails before it starts
-            (found,), _ = self.engine.screen(found, skip=skip_unreadable)
+            (found,), _ = self.engine.screen(found, skip=skip_unreadable, quick=True)
         predictions = []
         for block, scores in self.best_scores(found):
             scores = scores.masked_fill(~allowed, -torch.inf)
@@ -242,8 +293,9 @@ class Model(Learner):
             columns = (block.sources, order.tolist(), shares, (scores.amax(1) >= least).tolist())
             for source, labels, of_each, known in zip(*columns, strict=True):
                 top = [(self.classes[c], share) for c, share in zip(labels, of_each, strict=True)]
-                label = top[0][0] if known else None
-                predictions.append(Prediction(label, top[0][1], top, source.name))
+                label = top[0][0] if known or unknown is None else None
+                is_unknown = None if rate is None else not known
+                predictions.append(Prediction(label, top[0][1], top, source.name, is_unknown))
         return predictions
 
     def best_scores(self, images: ImageSet) -> Iterator[tuple[ImageSet, Tensor]]:
@@ -254,7 +306,7 @@ class Model(Learner):
     def save(
         self,
         folder: str | os.PathLike[str],
-        keep: int = versions.KEPT_VERSIONS,
+        keep: int | None = None,
         *,
         note: str = "saved from Python",
         overwrite: bool = False,
@@ -262,14 +314,13 @@ class Model(Learner):
     ) -> int:
         """Adds a version to the folder, whole or not at all, and returns its number.
 
+        The folder keeps the last five versions, or `keep` from now on.
         It does not supersede a version that it has not seen, unless told to `overwrite`.
         With `self_contained`, this version and later ones hold the backbone's weights.
         """
-        folder, backbone = Path(folder), self.engine.backbone
-        if self.weights is None and (self_contained or backbone.description.hub_name is None):
-            self.weights = chunks.split(backbone.weights())
-        groups = {"state": chunks.split(self.method.state_dict()), **self.ledger.groups()}
-        groups |= {} if self.weights is None else {"backbone": self.weights}
+        if keep is not None and keep < 1:
+            raise CambiumError(f"A model keeps at least one version, not {keep}.")
+        folder, groups = Path(folder), self.groups(self_contained)
         record = self.record().model_dump(mode="json")
         with versions.locked(folder):
             if not overwrite and (found := versions.versions(folder)):
@@ -280,9 +331,21 @@ class Model(Learner):
                         "Load it again, choose another folder, or replace it with --overwrite "
                         "(in Python, overwrite=True)."
                     )
-            version = versions.commit(folder, record, groups, note, max(1, keep))
+            version = versions.commit(folder, record, groups, note, keep)
         self.ancestors.add(version.manifest.fingerprint)
         return version.number
+
+    def groups(self, self_contained: bool = False) -> dict[str, Sequence[Chunk]]:
+        """Returns the tensors that a saved version holds."""
+        backbone = self.engine.backbone
+        if self.weights is None and (self_contained or backbone.description.hub_name is None):
+            self.weights = chunks.split(backbone.weights())
+        groups = {"state": chunks.split(self.method.state_dict()), **self.ledger.groups("ledger")}
+        if len(self.holdout):
+            groups |= self.holdout.groups("holdout")
+        if self.weights is not None:
+            groups["backbone"] = self.weights
+        return groups
 
     def record(self) -> Record:
         return Record(
@@ -301,7 +364,15 @@ class Model(Learner):
             calibration=self.calibration,
             origins=sorted(self.ledger.origins),
             unlisted=sorted(self.ledger.unlisted),
+            read_options=self.read_options,
         )
+
+    def _ledger_knowing(self, images: ImageSet, keys: list[PhotoKey]) -> Ledger:
+        """Returns the ledger, with the pixels' hash for any of these that it has as a file only."""
+        ledger = self.ledger.identified(keys)
+        if retagged := migrations.keys_by_features(self.method, ledger, images, keys):
+            ledger = ledger.identified(retagged)
+        return ledger
 
     def _allowed(self, among: Iterable[str] | None) -> Tensor:
         allowed = torch.full((len(self.classes),), among is None)

@@ -1,16 +1,19 @@
 """Sorting the photos offered to a model into new, known, moved and unwanted ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cambium.data import names
 from cambium.data.images import ImageSet
-from cambium.errors import CambiumError, some, suggestion
+from cambium.data.photo_ids import PhotoKey
+from cambium.errors import CambiumError, counted, some, suggestion
 from cambium.model.ledger import Ledger
 from cambium.model.retired import Retired
+
+MOST_JOINED = 2  # classes that may be poured into one without a flag
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,10 @@ class Move:
 
 
 class Intake:
-    """It changes nothing. `restore` names classes of the data to take up although retired."""
+    """Splits the offered photos, which have these keys, into new, already learnt and relabelled.
+
+    `restore` names classes of the data to take up although they were removed or renamed.
+    """
 
     images: ImageSet
     """To be learnt: new and moved photos, once each, under the model's names."""
@@ -31,39 +37,65 @@ class Intake:
     def __init__(
         self,
         offered: ImageSet,
+        keys: Sequence[PhotoKey],
         classes: Sequence[str],
         ledger: Ledger,
         retired: Retired,
         restore: Iterable[str] = (),
     ) -> None:
         self._offered, self._restored = offered, _restored_keys(restore, offered)
+        self._keys = keys
         self.retired = retired.without(self._restored)
         self.notes: list[str] = []
-        rows = ledger.rows_of(offered.ids)
+        rows = ledger.rows_of(keys)
         self._learnt_as = {i: [classes[ledger.labels[row]] for row in of] for i, of in rows.items()}
         current = {names.key(name): name for name in classes}
         targets = {label: self._target(label, current) for label in offered.present}
-        chosen = self._choose(targets, ledger.removed)
+        chosen = self._choose(targets, ledger)
         self.images = ImageSet.from_names(
             [offered.sources[position] for position in chosen],
             list(chosen.values()),
             filter(None, targets.values()),
         )
-        moved = {offered.sources[p].id: name for p, name in chosen.items()}
+        moved = {keys[position].pixels: name for position, name in chosen.items()}
         moved = {image_id: name for image_id, name in moved.items() if image_id in rows}
         self.moved_rows = np.array([row for i in moved for row in rows[i]], np.int64)
-        counted = Counter((self._learnt_as[image_id][0], name) for image_id, name in moved.items())
-        self.moves = [Move(*pair, photos) for pair, photos in counted.items()]
+        pairs = Counter((self._learnt_as[image_id][0], name) for image_id, name in moved.items())
+        self.moves = [Move(*pair, photos) for pair, photos in pairs.items()]
         self.notes += resemblances(
             classes, [c for c in self.images.classes if names.key(c) not in current]
         )
+
+    def require_no_wholesale_relabelling(self, photos: Mapping[str, int]) -> None:
+        """Refuses moves that look like data which was read one folder too high.
+
+        `photos` counts the model's photos of each class. Such moves drop classes, and either
+        relabel most of the model's photos or pour several classes into one.
+        """
+        leaving = Counter[str]()
+        moves = [move for move in self.moves if names.key(move.new) not in self._restored]
+        for move in moves:
+            leaving[move.old] += move.photos
+        emptied = [name for name, count in leaving.items() if count >= photos[name]]
+        dropped = [name for name in emptied if name not in self.images.classes]
+        sources = Counter(move.new for move in moves if move.old in dropped)
+        is_most = 2 * leaving.total() > sum(photos.values())
+        if dropped and (is_most or max(sources.values()) > MOST_JOINED):
+            raise CambiumError(
+                f"This would relabel {leaving.total()} of the model's "
+                f"{counted(sum(photos.values()), 'photo')} as {some(list(map(repr, sources)))}, "
+                f"and drop {some(list(map(repr, dropped)))}. Check that the data is the folder "
+                "that holds the class folders. If you mean it, add --relabel (in Python, "
+                "relabel=True)."
+            )
 
     def _target(self, label: int, current: dict[str, str]) -> str | None:
         """The model's name for a class of the data; None if it is not to be learnt."""
         name = self._offered.classes[label]
         own, renamed = current.get(names.key(name)), self.retired.renamed.get(names.key(name))
         if own and renamed:  # the name has passed to another class: the photos tell which is meant
-            ids = self._offered.of_classes([label]).ids
+            positions = np.flatnonzero(self._offered.labels == label).tolist()
+            ids = [self._keys[position].pixels for position in positions]
             votes = Counter(learnt for i in ids for learnt in self._learnt_as.get(i, ()))
             own = own if votes[own] >= votes[renamed] else None
         if own:
@@ -76,18 +108,19 @@ class Intake:
             return None
         return name
 
-    def _choose(self, targets: dict[int, str | None], removed: frozenset[bytes]) -> dict[int, str]:
+    def _choose(self, targets: dict[int, str | None], ledger: Ledger) -> dict[int, str]:
         """The class for each position whose photo is to be learnt."""
         offered, unwanted = self._offered, []
         wanted: dict[bytes, dict[str, int]] = defaultdict(dict)
         for position, label in enumerate(offered.labels.tolist()):
-            source, target = offered.sources[position], targets[label]
+            key, target = self._keys[position], targets[label]
             if target is None:
                 continue
-            if source.id in removed and names.key(offered.classes[label]) not in self._restored:
-                unwanted.append(source.name)
+            is_removed = ledger.was_removed(key) and key.pixels not in self._learnt_as
+            if is_removed and names.key(offered.classes[label]) not in self._restored:
+                unwanted.append(offered.sources[position].name)
             else:
-                wanted[source.id].setdefault(target, position)
+                wanted[key.pixels].setdefault(target, position)
         if unwanted:
             self.notes.append(
                 f"Left out removed photos: {some(unwanted)}. --restore CLASS brings them back."

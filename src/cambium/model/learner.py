@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from torch import Tensor
 from cambium import progress
 from cambium.data import names
 from cambium.data.images import ImageSet
+from cambium.data.photo_ids import PhotoKey
 from cambium.data.stage import Layout, Plan, Stage
 from cambium.engine.core import Engine
-from cambium.engine.hardware import return_freed_memory
+from cambium.engine.hardware import is_out_of_memory, return_freed_memory
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.methods.base import Method, Scores
 from cambium.methods.statistical import StatisticalMethod, statistical
@@ -37,11 +38,14 @@ class Learner:
     totals: list[int]
     """The number of classes after each stage."""
     ledger: Ledger
+    holdout: Ledger
+    """The photos that `calibrate` was given, if the method can score them again by features."""
 
     def __init__(self, kind: type[Method], settings: Mapping[str, Any], engine: Engine) -> None:
         if "vit" in kind.needs and engine.backbone.description.depth is None:
             raise UnsuitableError(f"{kind.name} needs a plain ViT, unlike {engine.backbone.name}.")
         self.engine, self.plan, self.ledger = engine, None, Ledger()
+        self.holdout = Ledger()
         self.classes, self.totals = [], []
         self.method = self._new_method(kind, kind.Settings.parse(settings, kind.name))
 
@@ -56,6 +60,14 @@ class Learner:
         """True for each class whose photos are all in the ledger."""
         return self.ledger.counts(len(self.classes)) == list(self.photos.values())
 
+    def keys_of(self, images: ImageSet) -> list[PhotoKey]:
+        """Returns the hashes by which the ledger knows each photo."""
+        return self.engine.screen.keys(images, self.engine.view)
+
+    def settle_decoding(self, images: ImageSet) -> None:
+        """Fixes the view's open choices of decoding, if these training images call for them."""
+        self.engine.view = self.engine.screen.settled(self.engine.view, images)
+
     def learn_stage(self, images: ImageSet) -> None:
         """Learns readable images as they are: copies count again, and a failure is not undone."""
         classes = self._extended([images.classes[label] for label in images.present])
@@ -67,7 +79,9 @@ class Learner:
             self.grow(Layout(stage.index, stage.known, stage.total, stage.plan))
             with self.engine.seeded("learn"):
                 self.method.learn(stage)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             message = f"{self.engine.device} has too little free memory for {self.method.name}."
             raise CambiumError(message) from None
         self.method.eval()
@@ -76,7 +90,9 @@ class Learner:
                 raise CambiumError(f"Learning left values in {name} that are not finite.")
         summed = isinstance(self.method, StatisticalMethod)
         features = self.method.encode(images) if summed else torch.empty(len(images), 0)
-        self.ledger = self.ledger.added(images.ids, images.labels, features)
+        keys = self.keys_of(images)
+        self.ledger = self.ledger.added(keys, images.labels, features)
+        self.drop_from_holdout(keys)
         self.classes, self.totals = classes, [*self.totals, stage.total]
 
     def scores(self, images: ImageSet, remember: bool = True) -> Scores:
@@ -140,6 +156,11 @@ class Learner:
             statistics.add(self.ledger.features(rows), self.ledger.labels[rows], sign=-1)
             self.ledger = self.ledger.without(rows)
 
+    def drop_from_holdout(self, keys: Sequence[PhotoKey]) -> None:
+        if len(self.holdout):
+            rows = list(chain.from_iterable(self.holdout.rows_of(keys).values()))
+            self.holdout = self.holdout.without(np.array(rows, np.int64))
+
     def tidy(self, unwanted: tuple[int, ...] = ()) -> list[str]:
         """Drops these classes and any of which nothing is known, and returns their names."""
         if not isinstance(self.method, StatisticalMethod):
@@ -149,8 +170,8 @@ class Learner:
         dropped = [self.classes[label] for label in np.flatnonzero(~kept)]
         if dropped:
             self.method.select(kept.nonzero()[:, 0])
-            labels = (kept.cumsum(0) - 1).numpy()[self.ledger.labels]
-            self.ledger = replace(self.ledger, labels=labels)
+            self.ledger = self.ledger.keeping_classes(kept.numpy())
+            self.holdout = self.holdout.keeping_classes(kept.numpy())
             self.classes = [self.classes[label] for label in np.flatnonzero(kept)]
         self.totals = [len(self.classes)]  # sums have no stages, and a list of them would grow
         return dropped
@@ -168,6 +189,7 @@ class Learner:
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         classes, totals, ledger = self.classes, self.totals, self.ledger
+        holdout = self.holdout
         state = {name: t.to("cpu", copy=True) for name, t in self.method.state_dict().items()}
         try:
             yield
@@ -177,7 +199,7 @@ class Learner:
             self.classes, self.totals = [], []  # should restoring fail too, nothing false is left
             self.method = self._new_method(type(self.method), self.method.settings)
             self.replay(classes, totals, state)
-            self.ledger = ledger
+            self.ledger, self.holdout = ledger, holdout
             raise
 
     def _extended(self, wanted: list[str]) -> list[str]:

@@ -11,66 +11,90 @@ import torch
 from torch import Tensor
 
 from cambium.data.images import ImageSet
+from cambium.data.photo_ids import PhotoKey
 from cambium.data.sources import ID_BYTES
 from cambium.store import fingerprints
 from cambium.store.chunks import Chunk, join
 
 BLOCK_ROWS = 2048  # an update writes only the blocks that it changes
-GROUPS = ("ledger", "ledger-labels")
+
+
+def group_names(name: str) -> tuple[str, str]:
+    """Returns the names of the two groups of tensors that a ledger of this name is saved as."""
+    return name, f"{name}-labels"
 
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """It never changes: each edit gives a new ledger, which shares the untouched blocks."""
+    """A list of photos. Each edit gives a new ledger, which shares the untouched blocks."""
 
     blocks: tuple[Chunk, ...] = ()
-    """Each has `ids` (n, 16) and `features` (n, D). D is 0 for methods that cannot use them."""
+    """Each has `features` (n, D), and hashes (n, 16) of files, `ids`, and of pixels, `pixel_ids`.
+
+    D is 0 for methods that cannot use features. Before format 3 there were no `pixel_ids`.
+    """
     labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     removed: frozenset[bytes] = frozenset()
-    """Photos that were removed, alone or with their class, and must not be learnt again unasked."""
+    """Both hashes of the photos that were removed, and must not be learnt again unasked."""
     origins: frozenset[str] = frozenset()
     """A mark of the first photos of each model that went into this one."""
     unlisted: frozenset[str] = frozenset()
     """The origins whose photos are in the statistics but not in the ledger."""
 
     @classmethod
-    def from_groups(
-        cls, groups: Mapping[str, Sequence[Chunk]], origins: Iterable[str], unlisted: Iterable[str]
-    ) -> Self:
-        blocks, rest = tuple(groups[GROUPS[0]]), join(groups[GROUPS[1]])
-        labels, removed = rest["labels"].long().numpy(), frozenset(_unpacked(rest["removed"]))
-        return cls(blocks, labels, removed, frozenset(origins), frozenset(unlisted))
+    def from_groups(cls, groups: Mapping[str, Sequence[Chunk]], name: str) -> Self:
+        blocks, rest = (groups[group] for group in group_names(name))
+        tensors = join(rest)
+        labels, removed = tensors["labels"].long().numpy(), _unpacked(tensors["removed"])
+        ledger = cls(tuple(blocks), labels, frozenset(removed))
+        if not len(ledger._file_ids) == len(ledger._pixel_ids) == len(labels):
+            raise ValueError("its photos do not add up")
+        return ledger
 
-    def groups(self) -> dict[str, Sequence[Chunk]]:
+    def groups(self, name: str) -> dict[str, Sequence[Chunk]]:
         rest = {"labels": torch.tensor(self.labels).int(), "removed": _packed(sorted(self.removed))}
-        return dict(zip(GROUPS, (self.blocks, [Chunk(rest)]), strict=True))
+        return dict(zip(group_names(name), (self.blocks, [Chunk(rest)]), strict=True))
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @cached_property
-    def ids(self) -> Tensor:
-        return torch.cat([_packed([]), *(block.tensors["ids"] for block in self.blocks)])
+    @property
+    def has_features(self) -> bool:
+        return bool(self.blocks) and self.blocks[0].tensors["features"].shape[1] > 0
 
     @property
     def ranks(self) -> np.ndarray:
         """A number for each photo that orders them at random, however they were learnt."""
-        return _ranks(self.ids)
+        return _ranks(self._pixel_ids)
 
     def counts(self, classes: int) -> np.ndarray:
         return np.bincount(self.labels, minlength=classes)
 
-    def rows_of(self, ids: Sequence[bytes]) -> dict[bytes, list[int]]:
-        """Only a benchmark, which never drops a copy, can give a photo several rows."""
-        near, wanted = np.flatnonzero(np.isin(self.ranks, _ranks(_packed(ids)))), set(ids)
-        found = defaultdict(list)
-        for row, image_id in zip(near.tolist(), self.ids_at(near), strict=True):
-            if image_id in wanted:
-                found[image_id].append(row)
-        return dict(found)
+    def rows_of(self, keys: Sequence[PhotoKey]) -> dict[bytes, list[int]]:
+        """Returns the rows of those of the photos that are listed, by the hash of their pixels.
 
-    def ids_at(self, rows: np.ndarray) -> list[bytes]:
-        return _unpacked(self.ids[torch.tensor(rows)])
+        A photo can have several, since a benchmark never drops a copy.
+        """
+        wanted = {image_id: key.pixels for key in keys for image_id in key}
+        ranks = _ranks(_packed(list(wanted)))
+        near = np.flatnonzero(np.isin(self.ranks, ranks) | np.isin(_ranks(self._file_ids), ranks))
+        rows = defaultdict(list)
+        for row, key in zip(near.tolist(), self.keys_at(near), strict=True):
+            if pixel_id := wanted.get(key.file) or wanted.get(key.pixels):
+                rows[pixel_id].append(row)
+        return dict(rows)
+
+    def rows_without_pixel_hash(self) -> np.ndarray:
+        """Returns the rows whose two hashes are one: arrays, and files of an earlier format."""
+        return np.flatnonzero(self.ranks == _ranks(self._file_ids))
+
+    def keys_at(self, rows: np.ndarray | None = None) -> list[PhotoKey]:
+        chosen = slice(None) if rows is None else torch.tensor(rows)
+        files, pixels = _unpacked(self._file_ids[chosen]), _unpacked(self._pixel_ids[chosen])
+        return list(map(PhotoKey, files, pixels))
+
+    def was_removed(self, key: PhotoKey) -> bool:
+        return not self.removed.isdisjoint(key)
 
     def features(self, rows: np.ndarray) -> Tensor:
         like = self.blocks[0].tensors["features"]
@@ -79,10 +103,14 @@ class Ledger:
             found[positions] = self.blocks[block].tensors["features"][inside]
         return found
 
-    def added(self, ids: Sequence[bytes], labels: np.ndarray, features: Tensor) -> Self:
-        blocks, new = self.blocks, {"ids": _packed(ids), "features": features}
+    def added(self, keys: Sequence[PhotoKey], labels: np.ndarray, features: Tensor) -> Self:
+        files = [key.file for key in keys]
+        pixels = [key.pixels for key in keys]
+        new = {"ids": _packed(files), "pixel_ids": _packed(pixels), "features": features}
+        blocks = self.blocks
         if blocks and len(blocks[-1].tensors["ids"]) < BLOCK_ROWS:
-            new = {name: torch.cat([blocks[-1].tensors[name], t]) for name, t in new.items()}
+            last = blocks[-1].tensors | {"pixel_ids": _pixel_ids_of(blocks[-1])}
+            new = {name: torch.cat([last[name], tensor]) for name, tensor in new.items()}
             blocks = blocks[:-1]
         for start in range(0, len(new["ids"]), BLOCK_ROWS):
             blocks += (Chunk({name: t[start : start + BLOCK_ROWS] for name, t in new.items()}),)
@@ -90,9 +118,37 @@ class Ledger:
             self,
             blocks=blocks,
             labels=np.concatenate([self.labels, labels]),
-            removed=self.removed.difference(ids),
-            origins=self.origins or frozenset({_mark(ids)}),
+            removed=self.removed.difference(files, pixels),
+            origins=self.origins or frozenset({_mark(files)}),
         )
+
+    def extended(self, other: "Ledger", labels: np.ndarray) -> Self:
+        """Returns this ledger and the other's rows. `labels` renumbers the other's classes."""
+        ledger = self
+        for start in range(0, len(other), BLOCK_ROWS):
+            rows = np.arange(start, min(start + BLOCK_ROWS, len(other)))
+            ledger = ledger.added(
+                other.keys_at(rows), labels[other.labels[rows]], other.features(rows)
+            )
+        return ledger
+
+    def identified(self, keys: Iterable[PhotoKey]) -> Self:
+        """Adds the hash of their pixels to photos that are known by these files alone."""
+        pixels_of = {key.file: key.pixels for key in keys if key.file != key.pixels}
+        candidates, blocks = self.rows_without_pixel_hash(), list(self.blocks)
+        files = [key.file for key in self.keys_at(candidates)] if pixels_of else []
+        rows = candidates[[at for at, file in enumerate(files) if file in pixels_of]]
+        hashes = _packed([pixels_of[file] for file in files if file in pixels_of])
+        for block, positions, inside in self._locate(rows):
+            pixel_ids = _pixel_ids_of(blocks[block]).index_copy(0, inside, hashes[positions])
+            blocks[block] = Chunk(blocks[block].tensors | {"pixel_ids": pixel_ids})
+        removed = self.removed.union(pixels_of[file] for file in self.removed & pixels_of.keys())
+        return replace(self, blocks=tuple(blocks), removed=removed)
+
+    def keeping_classes(self, kept: np.ndarray) -> Self:
+        """Returns the rows of the classes where `kept` is true, numbered without the others."""
+        ledger = self.without(np.flatnonzero(~kept[self.labels]))
+        return replace(ledger, labels=(kept.cumsum() - 1)[ledger.labels])
 
     def streamed(self, images: ImageSet) -> Self:
         """After photos that were learnt but are not listed."""
@@ -108,6 +164,14 @@ class Ledger:
         filled = tuple(block for block in blocks if len(block.tensors["ids"]))
         return replace(self, blocks=filled, labels=np.delete(self.labels, rows))
 
+    @cached_property
+    def _file_ids(self) -> Tensor:
+        return torch.cat([_packed([]), *(block.tensors["ids"] for block in self.blocks)])
+
+    @cached_property
+    def _pixel_ids(self) -> Tensor:
+        return torch.cat([_packed([]), *map(_pixel_ids_of, self.blocks)])
+
     def _locate(self, rows: np.ndarray) -> Iterable[tuple[int, Tensor, Tensor]]:
         """For each block with any of the rows: their positions in `rows`, and in the block."""
         starts = np.cumsum([0, *(len(block.tensors["ids"]) for block in self.blocks)])
@@ -115,6 +179,10 @@ class Ledger:
         for block in np.unique(owners).tolist():
             positions = np.flatnonzero(owners == block)
             yield block, torch.tensor(positions), torch.tensor(rows[positions] - starts[block])
+
+
+def _pixel_ids_of(block: Chunk) -> Tensor:
+    return block.tensors.get("pixel_ids", block.tensors["ids"])
 
 
 def _mark(ids: Sequence[bytes]) -> str:

@@ -1,7 +1,8 @@
 """Opening a saved model. Nothing that it names is imported or run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ from cambium.engine.core import Engine
 from cambium.errors import CambiumError
 from cambium.methods import registry
 from cambium.methods.base import Method
+from cambium.model import migrations
 from cambium.model.core import Model
-from cambium.model.ledger import GROUPS, Ledger
+from cambium.model.ledger import Ledger, group_names
 from cambium.model.options import Runtime
 from cambium.model.record import Record
 from cambium.nets.backbone import Backbone
 from cambium.nets.description import Description
 from cambium.nets.locating import is_local
 from cambium.store import chunks, versions
+
+Groups = Mapping[str, Sequence[chunks.Chunk]]
 
 
 def load(
@@ -37,31 +41,62 @@ def load(
     Without its `ledger` a model predicts the same, but no longer knows its photos.
     """
     folder = Path(folder)
-    saved = versions.read(folder, version, without=() if ledger else GROUPS)
+    features = (*group_names("ledger"), *group_names("holdout"))
+    saved = versions.read(folder, version, without=() if ledger else features)
     record = record_of(saved.manifest, folder)
     runtime = Runtime.parse({"precision": record.precision, **options}, "load")
     kind = _method(record.method, method)
-    copied = chunks.join(saved.groups["backbone"]) if "backbone" in saved.groups else None
-    engine = runtime.engine(_backbone(record.backbone, copied, weights), record.view, record.seed)
-    return _restore(folder, saved, kind, engine, record, ledger)
+    engine = engine_for(record, saved.groups, runtime, weights)
+    return _restore_version(folder, saved, kind, engine, record, ledger)
 
 
 def reopen(folder: Path, like: Model) -> Model:
-    """A checkpoint of `like`, on the engine that is already running."""
+    """Opens a checkpoint of `like`, on the engine that is already running."""
     saved = versions.read(folder)
-    return _restore(
-        folder, saved, type(like.method), like.engine, record_of(saved.manifest, folder)
-    )
+    record = record_of(saved.manifest, folder)
+    return _restore_version(folder, saved, type(like.method), like.engine, record)
 
 
 def record_of(manifest: versions.Manifest, folder: Path) -> Record:
     try:
-        return Record.model_validate(manifest.record)
+        return Record.model_validate(migrations.current_record(manifest))
     except ValidationError as error:
         raise CambiumError(f"The model in {folder} is damaged: {error}") from error
 
 
-def _restore(
+def engine_for(
+    record: Record, groups: Groups, runtime: Runtime, weights: str | os.PathLike[str] | None = None
+) -> Engine:
+    copied = chunks.join(groups["backbone"]) if "backbone" in groups else None
+    return runtime.engine(_backbone(record.backbone, copied, weights), record.view, record.seed)
+
+
+def restore(
+    record: Record, groups: Groups, kind: type[Method], engine: Engine, with_ledger: bool = True
+) -> Model:
+    """Builds the model that gave this record and these tensors."""
+    model = Model.on(engine, kind, record.settings, record.precision)
+    model.plan = record.plan
+    model.retired = record.retired
+    model.read_options = record.read_options
+    model.weights = groups.get("backbone")
+    model.replay(record.classes, record.totals, chunks.join(groups["state"]))
+    if with_ledger:
+        ledger = Ledger.from_groups(groups, "ledger")
+        origins, unlisted = frozenset(record.origins), frozenset(record.unlisted)
+        model.ledger = replace(ledger, origins=origins, unlisted=unlisted)
+        if "holdout" in groups:
+            model.holdout = Ledger.from_groups(groups, "holdout")
+        counted = len(model.holdout.counts(len(model.classes)))
+        if list(model.photos.values()) != record.photos or counted != len(model.classes):
+            raise ValueError("its photos do not add up")
+    else:
+        model.ledger = Ledger(unlisted=frozenset(record.origins + record.unlisted))
+    model.calibration = record.calibration
+    return model
+
+
+def _restore_version(
     folder: Path,
     saved: versions.Version,
     kind: type[Method],
@@ -69,26 +104,14 @@ def _restore(
     record: Record,
     with_ledger: bool = True,
 ) -> Model:
-    model = Model.on(engine, kind, record.settings, record.precision)
-    model.plan, model.retired, model.weights = (
-        record.plan,
-        record.retired,
-        saved.groups.get("backbone"),
-    )
     try:
-        model.replay(record.classes, record.totals, chunks.join(saved.groups["state"]))
-        if with_ledger:
-            model.ledger = Ledger.from_groups(saved.groups, record.origins, record.unlisted)
-            model.ancestors = {saved.manifest.fingerprint}
-            if list(model.photos.values()) != record.photos or len(model.ledger.ids) != len(
-                model.ledger
-            ):
-                raise ValueError("its photos do not add up")
-        else:
-            model.ledger = Ledger(unlisted=frozenset(record.origins + record.unlisted))
+        model = restore(record, saved.groups, kind, engine, with_ledger)
     except (KeyError, ValueError, RuntimeError) as error:
         raise CambiumError(f"The model in {folder} is damaged: {error!r}") from error
-    model.calibration = record.calibration
+    if saved.manifest.format < 3:
+        migrations.strip_exemplars(model.method, engine.view)
+    if with_ledger:
+        model.ancestors = {saved.manifest.fingerprint}
     return model
 
 

@@ -8,13 +8,15 @@ from cambium.model.intake import Move
 @dataclass(frozen=True)
 class Prediction:
     label: str | None
-    """None for unknown."""
+    """The best class. It is None only for an unknown image, and only if a rate was asked for."""
     confidence: float
-    """The probability of the best class, given that the image shows a known one."""
+    """The probability of the best class. It is low for an image that is unlike every class."""
     top: list[tuple[str, float]] = field(repr=False)
     """The best classes and their probabilities, even for an unknown image."""
     path: str = field(repr=False, compare=False)
     """The file, or the image's position in the request."""
+    unknown: bool | None = None
+    """Whether the image is unlike every class; None if the model is not calibrated."""
 
 
 @dataclass(frozen=True)

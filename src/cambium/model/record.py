@@ -4,6 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, NonNegativeInt, model_validator
 
+from cambium.data.read_options import ReadOptions
 from cambium.data.stage import Layout, Plan
 from cambium.data.view import View
 from cambium.engine.hardware import Precision
@@ -33,6 +34,8 @@ class Record(BaseModel):
     origins: list[str]
     unlisted: list[str]
     """Both as in `Ledger`."""
+    read_options: ReadOptions = ReadOptions()
+    """The choices that its data has been read with."""
 
     @model_validator(mode="after")
     def _adds_up(self) -> Self:

@@ -7,13 +7,14 @@ import torch
 
 from cambium.data.decoding import raw_pixels
 from cambium.data.images import ImageSet
+from cambium.data.metadata import without_metadata
 from cambium.data.sources import ArraySource, Source
 from cambium.data.view import View
 from cambium.engine.state import VariableState
 
 
 class ImageMemory(VariableState):
-    """Labelled images as their files, unaugmented, end to end in one block for each addition."""
+    """Labelled images as files without metadata, end to end in one block for each addition."""
 
     def __init__(self) -> None:
         super().__init__(labels=torch.zeros(0, dtype=torch.int64))
@@ -22,14 +23,15 @@ class ImageMemory(VariableState):
         return len(self.tensors["labels"])
 
     def add(self, images: ImageSet) -> None:
-        self._add_block([source.read() for source in images.sources])
+        self._add_block(_bare_files(images))
         self.tensors["labels"] = torch.cat([self.tensors["labels"], torch.tensor(images.labels)])
 
     def replace(self, images: ImageSet) -> None:
+        files = _bare_files(images)
         for block in self._blocks():
             del self.tensors[f"bytes{block}"], self.tensors[f"ends{block}"]
-        self.tensors["labels"] = self.tensors["labels"][:0]
-        self.add(images)
+        self._add_block(files)
+        self.tensors["labels"] = torch.tensor(images.labels)
 
     def images(self, view: View) -> ImageSet:
         """Later changes to the memory do not reach the result."""
@@ -39,8 +41,10 @@ class ImageMemory(VariableState):
             for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False):
                 name, file = f"stored image {len(sources)}", content[start:end]
                 pixels = raw_pixels(file)
-                source = Source(name, file.tobytes) if pixels is None else ArraySource(name, pixels)
-                sources.append(source)
+                if pixels is not None and pixels.dtype == np.uint8:
+                    sources.append(ArraySource(name, pixels))
+                else:
+                    sources.append(Source(name, file.tobytes))
         return ImageSet(sources, self.tensors["labels"].numpy().copy(), (), view)
 
     def restored(self) -> None:
@@ -55,3 +59,7 @@ class ImageMemory(VariableState):
         block, content = len(self._blocks()), np.frombuffer(bytearray().join(files), np.uint8)
         self.tensors[f"bytes{block}"] = torch.from_numpy(content)
         self.tensors[f"ends{block}"] = torch.tensor(np.cumsum(list(map(len, files)), dtype=int))
+
+
+def _bare_files(images: ImageSet) -> list[bytes]:
+    return [without_metadata(source.read()) for source in images.sources]

@@ -8,13 +8,15 @@ from rich.cells import cell_len
 
 from cambium.errors import counted, printable, some
 from cambium.model import Prediction, Update
+from cambium.service.checking import Check
 from cambium.service.estimates import ClassReport, Effect
 from cambium.service.evaluating import Evaluation
 from cambium.service.history import Entry
-from cambium.service.updating import Check, Report
+from cambium.service.updating import Report
 from cambium.store.spreadsheets import as_csv
 
 UNKNOWN = "(unknown)"
+OUTDATED = ", older than the last change"
 
 
 def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
@@ -45,8 +47,11 @@ def predictions_table(predictions: Sequence[Prediction]) -> str:
     def others(p: Prediction) -> str:
         return ", ".join(f"{name} {share:.1%}" for name, share in p.top[p.label is not None :])
 
+    def answer(p: Prediction) -> str:
+        return " ".join(filter(None, [p.label, UNKNOWN if p.unknown else ""]))
+
     rows = [
-        (p.path, p.label or UNKNOWN, f"{p.confidence:.1%}" if p.label else "", others(p))
+        (p.path, answer(p), f"{p.confidence:.1%}" if p.label else "", others(p))
         for p in predictions
     ]
     heading = ("Path", "Label", "Confidence", "Next best" if any(row[3] for row in rows) else "")
@@ -56,7 +61,12 @@ def predictions_table(predictions: Sequence[Prediction]) -> str:
 def predictions_json(predictions: Sequence[Prediction], ranked: bool) -> str:
     def line(p: Prediction) -> str:
         top = {"top": [{"label": name, "confidence": share} for name, share in p.top]}
-        answer = {"path": p.path, "label": p.label, "confidence": p.confidence}
+        answer = {
+            "path": p.path,
+            "label": p.label,
+            "confidence": p.confidence,
+            "unknown": p.unknown,
+        }
         return json.dumps(answer | top if ranked else answer)
 
     return "\n".join(map(line, predictions))
@@ -69,9 +79,10 @@ def predictions_csv(predictions: Sequence[Prediction], ranked: bool) -> str:
 
     def row(p: Prediction) -> list[str]:
         pairs = [(p.label or "", p.confidence), *p.top[:ranks]]
-        return [p.path, *(cell for name, share in pairs for cell in (name, f"{share:.4f}"))]
+        cells = [cell for name, share in pairs for cell in (name, f"{share:.4f}")]
+        return [p.path, *cells, "" if p.unknown is None else str(p.unknown).lower()]
 
-    return as_csv([heading, *map(row, predictions)]).removesuffix("\n")
+    return as_csv([[*heading, "unknown"], *map(row, predictions)]).removesuffix("\n")
 
 
 def evaluation_report(found: Evaluation) -> str:
@@ -110,7 +121,9 @@ def info_report(info: dict[str, Any]) -> str:
         "Method": f"{info['method']} ({settings})",
         "Backbone": f"{info['backbone']}, {place}",
         "View": f"{'the whole frame' if whole else 'the centre'} at {view['size']} pixels",
-        "Calibration": info["calibration"],
+        "16-bit range": "{}..{}".format(*view["pixel_range"]) if view["pixel_range"] else "",
+        "Reads data with": ", ".join(f"{k}={v}" for k, v in info["read_options"].items()),
+        "Calibration": info["calibration"] + (OUTDATED if info["calibration_outdated"] else ""),
         "Classes": len(info["classes"]),
         "Photos": f"{info['photos']}, with the features of {info['photos_with_features']}",
         "Size": f"{info['bytes'] / 1e6:.1f} MB",
@@ -174,6 +187,8 @@ def _check(check: Check) -> str:
         parts.append(f"New classes: {check.new_classes:.1f}%.")
     if check.left_out:
         parts.append(f"Left out as learnt, or of an unknown class: {check.left_out}.")
+    if check.losses:
+        parts.append(f"Falling: {some(list(map(str, check.losses)), 10)}.")
     return " ".join(parts)
 
 

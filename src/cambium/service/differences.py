@@ -20,7 +20,11 @@ def between(first: Model, second: Model) -> list[str]:
         return [f"method ({first.method.name} and {second.method.name})"]
     one, other = first.engine, second.engine
     return _backbones(one.backbone.description, other.backbone.description) or [
-        *_fields("view", one.view.identity(), other.view.identity()),
+        *_fields(
+            "view",
+            one.view.completed_by(other.view).identity(),
+            other.view.completed_by(one.view).identity(),
+        ),
         *_fields("setting", *(model.method.settings.model_dump() for model in (first, second))),
     ]
 
@@ -53,10 +57,11 @@ def from_request(model: Model, options: ModelOptions, plan: tuple[int, int] | No
     view = engine.view
     if options.preprocess:
         view = options.view_for(own.architecture.view, "backbone").at_size(own.size)
+    view = options.adjusted(view).completed_by(engine.view)
     settings = model.method.settings
     wanted = settings.parse(settings.model_dump() | options.settings, model.method.name)
     return [
-        *_fields("view", engine.view.model_dump(), options.adjusted(view).model_dump()),
+        *_fields("view", engine.view.model_dump(), view.model_dump()),
         *_fields("setting", settings.model_dump(), wanted.model_dump()),
         *(
             [f"seed ({engine.seed} and {options.seed})"]

@@ -10,12 +10,13 @@ import torch
 from cambium import metrics
 from cambium.data import duplicates, names
 from cambium.data.images import ImageSet
-from cambium.data.reading import read
 from cambium.errors import CambiumError, some
+from cambium.methods.statistical import StatisticalMethod
 from cambium.model import Model
-from cambium.model.calibration import Calibration
+from cambium.model.calibration import FEWEST_PHOTOS, Calibration
+from cambium.model.ledger import Ledger
 
-FEWEST_TO_CALIBRATE = 10
+MOST_STORED = 4000  # calibration photos, which every later change scores again
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,10 @@ class Evaluation:
 class Holdout:
     """Readable photos: the test split of data that has one, and otherwise all of it."""
 
-    def __init__(self, model: Model, data: Any, skip_unreadable: bool = False) -> None:
-        train, test = read(data)
+    def __init__(
+        self, model: Model, data: Any, skip_unreadable: bool = False, **read_options: Any
+    ) -> None:
+        train, test = model.read(data, "test", **read_options)
         (self.images,), _ = model.engine.screen(test or train, skip=skip_unreadable)
         duplicates.under_several_labels(self.images)
 
@@ -56,9 +59,10 @@ class Holdout:
 
     def learnt(self, model: Model) -> np.ndarray:
         """True for each photo that the model has learnt under this very class."""
-        rows, labels = model.ledger.rows_of(self.images.ids), model.ledger.labels
-        pairs = zip(self.images.ids, self.truth(model), strict=True)
-        return np.array([label in labels[rows.get(image_id, [])] for image_id, label in pairs])
+        keys = model.keys_of(self.images)
+        rows, labels = model.ledger.rows_of(keys), model.ledger.labels
+        pairs = zip(keys, self.truth(model), strict=True)
+        return np.array([label in labels[rows.get(key.pixels, [])] for key, label in pairs])
 
     def right(self, model: Model) -> np.ndarray:
         if not model.classes:
@@ -82,10 +86,16 @@ def evaluate(
     *,
     unknown: float | None = None,
     skip_unreadable: bool = False,
+    **read_options: Any,
 ) -> Evaluation:
-    """`data` is as for `Model.learn`, and `unknown` as for `Model.predict`."""
+    """Measures a model on labelled photos; of data with splits, on the test split.
+
+    `data` and the `read_options` are as for `Model.learn`, and `unknown` as for `Model.predict`.
+    """
     least = None if unknown is None else model.calibration.threshold(unknown)
-    holdout = Holdout(model, data if labels is None else (data, labels), skip_unreadable)
+    holdout = Holdout(
+        model, data if labels is None else (data, labels), skip_unreadable, **read_options
+    )
     images, truth = holdout.images, holdout.truth(model)
     known = truth >= 0
     if not known.any() and least is None:
@@ -111,19 +121,32 @@ def evaluate(
     )
 
 
-def calibrate(model: Model, data: Any, labels: Any = None, *, skip_unreadable: bool = False) -> int:
-    """Fits the confidence and the unknown threshold, until the model next changes.
+def calibrate(
+    model: Model,
+    data: Any,
+    labels: Any = None,
+    *,
+    skip_unreadable: bool = False,
+    **read_options: Any,
+) -> int:
+    """Fits the confidence and the unknown threshold to held-out photos, and returns their number.
 
-    It uses the photos of known classes that the model has not learnt, and returns their number.
+    It uses the photos of known classes that the model has not learnt. A method whose state is sums
+    stores their features, and is calibrated on them again whenever it changes.
     """
-    holdout = Holdout(model, data if labels is None else (data, labels), skip_unreadable)
+    data = data if labels is None else (data, labels)
+    holdout = Holdout(model, data, skip_unreadable, **read_options)
     truth = holdout.truth(model)
     usable = (truth >= 0) & ~holdout.learnt(model)
-    if usable.sum() < FEWEST_TO_CALIBRATE:
+    if usable.sum() < FEWEST_PHOTOS:
         raise CambiumError(
-            f"Calibrating takes at least {FEWEST_TO_CALIBRATE} photos of known classes that the "
+            f"Calibrating takes at least {FEWEST_PHOTOS} photos of known classes that the "
             f"model has not learnt; the data has {usable.sum()}."
         )
-    scores = torch.cat([s for _, s in model.best_scores(holdout.images.subset(usable))])
+    images = holdout.images.subset(usable).with_view(model.engine.view)
+    scores = torch.cat([block for _, block in model.best_scores(images)])
+    if isinstance(model.method, StatisticalMethod):
+        stored = Ledger().added(model.keys_of(images), truth[usable], model.method.encode(images))
+        model.holdout = stored.without(np.argsort(stored.ranks)[MOST_STORED:])
     model.calibration = Calibration.fit("holdout", scores, truth[usable], scores.amax(1))
     return len(scores)

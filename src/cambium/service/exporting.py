@@ -12,7 +12,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cambium import defaults
 from cambium.data.objects import read_unlabelled
 from cambium.errors import CambiumError, needs_extra
 from cambium.model import Model
@@ -50,8 +49,8 @@ def export(
         )
     if not model.classes:
         raise CambiumError("The model has not learnt any class yet.")
-    if unknown is None and defaults.FALSE_REJECTIONS * (len(model.calibration.tops) + 1) >= 1:
-        unknown = defaults.FALSE_REJECTIONS
+    if unknown is None:
+        unknown = model.calibration.default_rate
     least = -np.inf if unknown is None else model.calibration.threshold(unknown)
     view, net = model.engine.view, _Whole(model, least).eval()
     preparing = view_graph(view)

@@ -60,6 +60,8 @@ def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "view": record.view.identity(),
         "precision": record.precision,
         "calibration": record.calibration.basis,
+        "calibration_outdated": record.calibration.outdated,
+        "read_options": record.read_options.model_dump(exclude_none=True),
         "photos": sum(record.photos),
         "photos_with_features": sum(len(block) for block in listed if block.numel()),
         "bytes": sum(
@@ -81,7 +83,7 @@ def rollback(folder: str | os.PathLike[str], version: int | None = None) -> int:
     with versions.locked(folder):
         earlier = _previous(folder) if version is None else versions.read(folder, version)
         manifest, note = earlier.manifest, f"rolled back to version {earlier.number}"
-        versions.commit(folder, manifest.record, earlier.groups, note, None, repeating=manifest)
+        versions.commit(folder, manifest.record, earlier.groups, note, repeating=manifest)
     return earlier.number
 
 

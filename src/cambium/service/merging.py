@@ -1,9 +1,12 @@
 """Models that travel: sharing one without its photos' features, and merging several."""
 
+import copy
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -11,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from cambium.data import names
+from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError, some
 from cambium.methods.statistical import StatisticalMethod, statistical
 from cambium.model import Model, load
 from cambium.model.calibration import Calibration
 from cambium.model.intake import resemblances
-from cambium.model.ledger import BLOCK_ROWS, Ledger
+from cambium.model.ledger import Ledger
 from cambium.model.retired import Retired
 from cambium.service import differences
 from cambium.store import versions
@@ -33,10 +37,14 @@ def share(
     *,
     with_ledger: bool = False,
     self_contained: bool = False,
+    allow_small_classes: bool = False,
     overwrite: bool = False,
     **options: Any,
 ) -> Model:
-    """Writes the newest version alone, with statistics only unless asked. Options go to `load`."""
+    """Writes the newest version alone, with statistics only unless asked. Options go to `load`.
+
+    A class of one or two photos gives their features away, so it stops the share unless allowed.
+    """
     out = Path(out)
     if out.resolve() == Path(folder).resolve():
         raise CambiumError("A model cannot be shared into its own folder.")
@@ -53,11 +61,22 @@ def share(
     if not with_ledger:
         if not isinstance(model.method, StatisticalMethod):  # its ledger is hashes, and no features
             model = load(folder, **options)
-        elif few := [name for name, count in model.photos.items() if 0 < count < FEW_PHOTOS]:
-            log.warning("With so few photos, the statistics show their features: %s.", some(few))
+        if not allow_small_classes:
+            _require_no_small_class(model)
         model.retired = Retired()
-    model.save(out, keep=1, note=SHARED, overwrite=overwrite, self_contained=self_contained)
+    with versions.locked(out):
+        model.save(out, note=SHARED, overwrite=overwrite, self_contained=self_contained)
+        versions.prune(out, keep=1)
     return model
+
+
+def _require_no_small_class(model: Model) -> None:
+    if small := [f"{name!r} ({n})" for name, n in model.photos.items() if 0 < n < FEW_PHOTOS]:
+        raise CambiumError(
+            f"Fewer than {FEW_PHOTOS} photos stand for {some(small, 20)}, so the share would give "
+            "away those photos' features. Learn more photos of each, or accept that with "
+            "--allow-small-classes (in Python, allow_small_classes=True)."
+        )
 
 
 def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> Model:
@@ -66,34 +85,41 @@ def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> M
     titles = [f"model {n}" if isinstance(m, Model) else str(m) for n, m in enumerate(models, 1)]
     _require_mergeable(parts, titles)
     first = parts[0]
-    merged = Model.on(
-        first.engine, type(first.method), first.method.settings.model_dump(), first.precision
-    )
-    merged.retired, ledger = _retired(parts), Ledger()
+    engine = copy.copy(first.engine)  # the merged model's view may be another
+    engine.view = reduce(View.completed_by, (part.engine.view for part in parts))
+    settings = first.method.settings.model_dump()
+    merged = Model.on(engine, type(first.method), settings, first.precision)
+    merged.retired = _retired(parts)
+    merged.read_options = first.read_options
     # This calibration stays only if too few photos are listed to cross-validate.
     merged.calibration = Calibration.pooled([part.calibration for part in parts])
+    ledger, holdout, unverifiable = Ledger(), Ledger(), Counter[int]()
     for part in parts:
         known, labels = merged.classes, merged.make_room(_present_names(part, parts))
         statistical(merged.method, "merge").absorb(statistical(part.method, "merge"), labels)
-        for start in range(0, len(part.ledger), BLOCK_ROWS):
-            rows = np.arange(start, min(start + BLOCK_ROWS, len(part.ledger)))
-            ledger = ledger.added(
-                part.ledger.ids_at(rows),
-                labels.numpy()[part.ledger.labels[rows]],
-                part.ledger.features(rows),
-            )
+        ledger = ledger.extended(part.ledger, labels.numpy())
+        holdout = holdout.extended(part.holdout, labels.numpy())
+        unverifiable.update(labels[~part.fully_listed()].tolist())
         for note in resemblances(known, merged.classes[len(known) :]):
             log.warning("%s", note)
         merged.ancestors |= part.ancestors
         merged.weights = merged.weights or part.weights
+    unverifiable.update(set(ledger.labels.tolist()) & unverifiable.keys())
+    if common := [merged.classes[label] for label, count in unverifiable.items() if count > 1]:
+        log.warning("Any photo of %s that several of the models have counts twice.", some(common))
     merged.ledger = replace(
         ledger,
         removed=frozenset().union(*(part.ledger.removed for part in parts)),
         origins=frozenset().union(*(part.ledger.origins for part in parts)),
         unlisted=frozenset().union(*(part.ledger.unlisted for part in parts)),
-    )
+    ).identified(ledger.keys_at())
+    firsts = np.unique(holdout.ranks, return_index=True)[1]
+    merged.holdout = holdout.without(np.setdiff1d(np.arange(len(holdout)), firsts))
+    merged.drop_from_holdout(merged.ledger.keys_at())
     merged.forget(_surplus(merged))
     merged.tidy()
+    if not any(part.calibration.outdated for part in parts):  # theirs hold for the merged model
+        merged.calibration = merged.calibration.model_copy(update={"outdated": False})
     if back := [name for name in merged.classes if names.key(name) in merged.retired.removed]:
         log.warning("Kept, although one of the models had removed them: %s.", some(back))
     return merged
@@ -102,14 +128,15 @@ def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> M
 def _require_mergeable(parts: list[Model], titles: list[str]) -> None:
     if len(parts) < 2:
         raise CambiumError("Merging takes at least two models.")
-    for part, title in zip(parts, titles, strict=True):
+    for part in parts:
         statistical(part.method, "be merged")
-        if found := differences.between(parts[0], part):
+    for (first, title), (second, other_title) in combinations(zip(parts, titles, strict=True), 2):
+        if found := differences.between(first, second):
             raise CambiumError(
-                f"{titles[0]} and {title} cannot be merged: they differ in {some(found)}."
+                f"{title} and {other_title} cannot be merged: they differ in {some(found)}. "
+                "Create the models alike; --view KEY=VALUE sets a field of the view."
             )
-    ledgers = (part.ledger for part in parts)
-    for (one, title), (other, other_title) in combinations(zip(ledgers, titles, strict=True), 2):
+        one, other = first.ledger, second.ledger
         if one.unlisted & (other.unlisted | other.origins) or other.unlisted & one.origins:
             raise CambiumError(
                 f"{title} and {other_title} descend from the same model, and statistics alone "
@@ -136,17 +163,20 @@ def _retired(parts: list[Model]) -> Retired:
 
 def _surplus(model: Model) -> np.ndarray:
     """The rows that learning everything in one place would not have."""
-    ledger, kept, disputed = model.ledger, [], []
-    for image_id, rows in ledger.rows_of(ledger.ids_at(np.arange(len(ledger)))).items():
-        if len(rows) > 1 and len(labels := set(ledger.labels[rows].tolist())) > 1:
+    ledger, keys = model.ledger, model.ledger.keys_at()
+    kept, disputed, unwanted = [], [], 0
+    for rows in ledger.rows_of(keys).values():
+        if any(ledger.was_removed(keys[row]) for row in rows):
+            unwanted += 1
+        elif len(rows) > 1 and len(labels := set(ledger.labels[rows].tolist())) > 1:
             disputed.append(" and ".join(model.classes[label] for label in sorted(labels)))
-        elif image_id not in ledger.removed:
+        else:
             kept.append(rows[0])
     if disputed:
         between = some(sorted(set(disputed)))
         log.warning(
             "Left out %d photos that the models label differently: %s.", len(disputed), between
         )
-    if unwanted := len(ledger.rows_of(list(ledger.removed))):
+    if unwanted:
         log.warning("Left out %d photos that one of the models had removed.", unwanted)
     return np.setdiff1d(np.arange(len(ledger)), kept)

@@ -8,32 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cambium import metrics
+from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
+from cambium.data.splits import Splits
 from cambium.errors import CambiumError, RejectedError, counted, some
 from cambium.methods.base import Method
 from cambium.model import Model, Update, load
+from cambium.model.loading import record_of
 from cambium.model.options import ModelOptions, Runtime
 from cambium.service import differences
+from cambium.service.checking import Check, Checker
 from cambium.service.estimates import ClassReport, Effect, Estimates, Snapshot
 from cambium.service.evaluating import Holdout
 from cambium.store import versions
-
-
-@dataclass(frozen=True)
-class Check:
-    """Accuracies in percent, on held-out photos."""
-
-    before: float | None
-    after: float | None
-    """Both on the photos of classes that the model had before, if it had any."""
-    photos: int
-    new_classes: float | None
-    left_out: int
-    """Photos that the model has learnt, or whose class it lacks."""
-    passed: bool
 
 
 @dataclass(frozen=True)
@@ -71,15 +58,17 @@ def learn(
     max_drop: float | None = None,
     dry_run: bool = False,
     restore: str | Iterable[str] = (),
+    relabel: bool = False,
     skip_unreadable: bool = False,
     self_contained: bool = False,
+    keep: int | None = None,
     **options: Any,
 ) -> Report:
     """Creates or extends the model in a folder, and reports what changed.
 
-    If accuracy on `check`'s photos of old classes falls by more than `max_drop` points, it raises
-    `RejectedError`. The options are those of `Model`, or with `classifier` those of
-    `from_classifier`. If the model exists, those that are given must agree with it.
+    If the old classes, together or singly, lose more than `max_drop` points on `check`'s photos,
+    it raises `RejectedError`. The options are those of `ReadOptions` and of `Model`, or with
+    `classifier` those of `from_classifier`. If the model exists, the latter must agree with it.
     """
     folder = Path(folder)
     if max_drop is not None and (check is None or not 0 <= max_drop < math.inf):
@@ -87,14 +76,17 @@ def learn(
     if data is None and "classifier" not in options:
         raise CambiumError("Give the photos to learn.")
     versions.require_writable(folder)
-    offered, check = (None if given is None else read(given) for given in (data, check))
+    asked = {name: options.pop(name) for name in ReadOptions.model_fields if name in options}
+    offered, check, read_options = _read(folder, data, check, asked)  # before any download
     with nullcontext() if dry_run else versions.locked(folder):
         is_new = not versions.versions(folder)
         model = _create(**options) if is_new else _open(folder, **options)
-        checker = None if check is None else _Checker(model, Holdout(model, check, skip_unreadable))
+        checker = None if check is None else Checker(model, Holdout(model, check, skip_unreadable))
         before, update = Snapshot.of(model), Update([], {}, [], 0, [], [], [])
         if offered is not None:
-            update = model.learn(offered, skip_unreadable=skip_unreadable, restore=restore)
+            update = model.learn(
+                offered, skip_unreadable=skip_unreadable, restore=restore, relabel=relabel
+            )
         if is_new and not model.classes:
             raise CambiumError(" ".join(["No photo is left to learn.", *update.notes[:5]]))
         report = Report(update, [], None, [], checker.verdict(max_drop or 0) if checker else None)
@@ -104,48 +96,35 @@ def learn(
                 report, classes=found.classes, effect=found.effect, not_estimated=found.gaps
             )
         if report.check and not report.check.passed:
-            raise RejectedError(
-                f"Accuracy on the old classes would fall from {report.check.before:.1f}% to "
-                f"{report.check.after:.1f}%, by more than the {max_drop or 0:g} points that "
-                "--max-drop allows. The model is unchanged.",
-                report,
-            )
-        changed = is_new or update.images or (self_contained and model.weights is None)
-        if dry_run or not changed:
+            message = f"{report.check.reason(max_drop or 0)} The model is unchanged."
+            raise RejectedError(message, report)
+        changes = _changes(update, is_new)
+        if self_contained and model.weights is None and not changes:
+            changes.append("added the backbone's weights")
+        if read_options != model.read_options and not changes:
+            changes.append("remembered how to read the data")
+        if keep is not None and not changes:
+            changes.append(f"keeps {counted(keep, 'version')}")
+        if dry_run or not changes:
             return report
-        version = model.save(folder, note=_note(update, is_new), self_contained=self_contained)
+        model.read_options = read_options
+        version = model.save(folder, keep, note="; ".join(changes), self_contained=self_contained)
     return replace(report, version=version)
 
 
-class _Checker:
-    """Is made before an update, and asked after it."""
-
-    def __init__(self, model: Model, holdout: Holdout) -> None:
-        self.model, self.holdout, self.had_classes = model, holdout, bool(model.classes)
-        self.old, self.was_right = holdout.truth(model) >= 0, holdout.right(model)
-        self._require_old_photos(self.old)
-
-    def verdict(self, max_drop: float) -> Check:
-        unseen = ~self.holdout.learnt(self.model)
-        old, right = self.old & unseen, self.holdout.right(self.model)
-        new = (self.holdout.truth(self.model) >= 0) & ~self.old & unseen
-        self._require_old_photos(old)
-        lost = int(self.was_right[old].sum()) - int(right[old].sum())
-        return Check(
-            before=metrics.percent(self.was_right[old]),
-            after=metrics.percent(right[old]),
-            photos=int(old.sum()),
-            new_classes=metrics.percent(right[new]),
-            left_out=int((~old & ~new).sum()),
-            passed=bool(100 * lost <= max_drop * old.sum()),
-        )
-
-    def _require_old_photos(self, old: np.ndarray) -> None:
-        if self.had_classes and not old.any():
-            raise CambiumError(
-                "The check needs photos of the model's old classes that it has not learnt, and the "
-                "holdout has none."
-            )
+def _read(
+    folder: Path, data: Any, check: Any, asked: dict[str, Any]
+) -> tuple[Splits | None, Splits | None, ReadOptions]:
+    """Lists the data and the check's photos, and returns the options to remember too."""
+    options, remembered = ReadOptions.parse(asked, "Reading data"), ReadOptions()
+    if numbers := versions.versions(folder):
+        remembered = record_of(versions.read_manifest(folder, numbers[-1]), folder).read_options
+    combined = remembered.replace(**options.model_dump(exclude_none=True))
+    if data is not None:
+        data = read(data, None, options, remembered=remembered, purpose="learn", shown=True)
+    if check is not None:
+        check = read(check, remembered=combined, purpose="test", shown=True)
+    return data, check, combined
 
 
 def _create(classifier: Any = None, labels: Any = None, **options: Any) -> Model:
@@ -180,7 +159,8 @@ def _open(
     return model
 
 
-def _note(update: Update, is_new: bool) -> str:
+def _changes(update: Update, is_new: bool) -> list[str]:
+    """Returns the parts of a version's note."""
     moved = sum(move.photos for move in update.relabelled)
     parts = [
         "created" if is_new else "",
@@ -188,4 +168,4 @@ def _note(update: Update, is_new: bool) -> str:
         f"relabelled {moved}" if moved else "",
         f"new: {some(update.new_classes)}" if update.new_classes else "",
     ]
-    return "; ".join(filter(None, parts)) or "added the backbone's weights"
+    return list(filter(None, parts))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from filelock import FileLock
-from pydantic import AwareDatetime, BaseModel, StringConstraints
+from pydantic import AwareDatetime, BaseModel, PositiveInt, StringConstraints
 
 from cambium.errors import CambiumError, DamagedError
 from cambium.store import chunks, fingerprints
@@ -21,7 +21,7 @@ from cambium.store.chunks import Chunk
 from cambium.store.documents import read_json
 from cambium.store.files import LOCK, PARTIAL, inside, sync_folder, write_atomically
 
-FORMAT = 2
+FORMAT = 3
 KEPT_VERSIONS = 5
 MANIFESTS = "[0-9]" * 6 + "*.json"
 
@@ -36,6 +36,8 @@ class Manifest(BaseModel):
     record: dict[str, Any]
     chunks: dict[str, list[Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]]]
     """For each group of tensors, its chunks by their SHA-256."""
+    keep: PositiveInt | None = None
+    """The number of versions that the folder keeps; None for all."""
 
     @property
     def fingerprint(self) -> str:
@@ -81,24 +83,27 @@ def commit(
     record: dict[str, Any],
     groups: Mapping[str, Sequence[Chunk]],
     note: str = "",
-    keep: int | None = KEPT_VERSIONS,
+    keep: int | None = None,
     repeating: Manifest | None = None,
 ) -> Version:
-    """Adds a version and drops all but the last `keep`.
+    """Adds a version and drops all but the last `keep`, which the folder then remembers.
 
-    A version that repeats an earlier one takes its parent, so that undoing goes on backwards.
+    A version that repeats an earlier one drops none. It takes that one's format and parent, so
+    that undoing goes on backwards.
     """
     with locked(folder):
         newest = max(versions(folder), default=None)
         number = (newest or 0) + 1
+        keep = keep or _remembered_keep(folder)
         try:
             manifest = Manifest(
-                format=FORMAT,
+                format=repeating.format if repeating else FORMAT,
                 time=datetime.now(UTC),
                 note=note,
                 parent=repeating.parent if repeating else newest,
                 record=record,
                 chunks={name: [c.write(folder) for c in group] for name, group in groups.items()},
+                keep=keep,
             )
             content = manifest.model_dump(mode="json") | {"checksum": manifest.fingerprint}
             sync_folder(folder / "chunks")
@@ -107,7 +112,7 @@ def commit(
         finally:
             # The outcome is settled. A manifest that cannot be read may need any chunk.
             with contextlib.suppress(CambiumError, OSError):
-                prune(folder, keep if number in versions(folder) else None)
+                prune(folder, keep if number in versions(folder) and not repeating else None)
     return Version(number, manifest, {name: list(group) for name, group in groups.items()})
 
 
@@ -168,6 +173,23 @@ def require_writable(folder: Path) -> None:
             raise CambiumError(f"{folder} holds other files and no model. Choose a new folder.")
     for name in ("versions", "chunks", LOCK):
         inside(folder, name)
+
+
+def _remembered_keep(folder: Path) -> int | None:
+    """Returns the number of versions to keep that the newest intact version names.
+
+    Earlier formats did not store it. If such a folder has more versions than the default and its
+    rollbacks explain, someone chose to keep an unknown number, and so all are kept.
+    """
+    saves = 0
+    for number in reversed(versions(folder)):
+        with contextlib.suppress(DamagedError):
+            manifest = read_manifest(folder, number)
+            if "keep" in manifest.model_fields_set:
+                return manifest.keep
+            if saves or manifest.parent == number - 1:
+                saves += 1
+    return KEPT_VERSIONS if saves <= KEPT_VERSIONS else None
 
 
 def _manifest_path(folder: Path, number: int) -> Path:
