@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain
@@ -148,7 +148,11 @@ class Features:
         if table and pooled and encoder != PRETRAINED and self.on_disk:
             # A method without taps reads the last columns, and need not encode these again.
             tables.append((self._table(PRETRAINED, images.view), slice(-self.backbone.width, None)))
-        with evaluating(module), progress.bar("Encoding", len(images), self.shown) as advance:
+        with (
+            closing(batches),  # a traceback that is kept must not keep the threads limited
+            evaluating(module),
+            progress.bar("Encoding", len(images), self.shown) as advance,
+        ):
             try:
                 for rows, features in batches:
                     if not features.isfinite().all():

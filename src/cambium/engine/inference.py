@@ -1,7 +1,7 @@
 """Running a function over images without gradients, as fast as the device allows."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -56,7 +56,7 @@ def compute_in_halves(
 
 def over_batches(
     function: Callable[[Tensor, slice], Result], images: ImageSet, hardware: Hardware, workers: int
-) -> Iterator[tuple[slice, Result]]:
+) -> Generator[tuple[slice, Result], None, None]:
     """Calls `function(pixels, rows)` on consecutive batches, and yields the results in order.
 
     They must be on the CPU, since several processes exchange them.
