@@ -1,17 +1,24 @@
 """Atomic writes, locks, and where the cache lives."""
 
+import errno
+import logging
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import platformdirs
-from filelock import FileLock, Timeout
 
 from cambium.errors import CambiumError
 
+log = logging.getLogger(__name__)
+
 PARTIAL, LOCK = ".partial", ".lock"
+LEASE_SECONDS = 30
+# What `flock` answers on Lustre without its mount option, NFS without its lock daemon, and FUSE.
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def cache_folder() -> Path:
@@ -59,16 +66,43 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def holding_lock(path: Path, wait: bool = True) -> Iterator[None]:
+    """Holds a lock that does not outlive its process, on whichever machine that ran.
+
+    Where the file system has no `flock`, the lock is a lease that its holder keeps renewing, and
+    that others take over once it has gone unrenewed for `LEASE_SECONDS`.
+    With `wait`, it nests within a thread. Without, a live holder raises `filelock.Timeout`.
+    """
+    lock = filelock.FileLock(path, is_singleton=wait, fallback_to_soft=False)
+    try:
+        held = lock.acquire(timeout=-1 if wait else 0)
+    except OSError as error:
+        if error.errno not in NO_FLOCK:
+            raise
+        held = _acquire_lease(path.with_name(f"{path.name}.lease"), wait)
+    with held:
+        yield
+
+
+def _acquire_lease(path: Path, wait: bool) -> AbstractContextManager[object]:
+    lease = filelock.SoftFileLease(path, lease_duration=LEASE_SECONDS, is_singleton=wait)
+    with suppress(filelock.Timeout):
+        return lease.acquire(timeout=0)
+    log.warning("%s is locked. Waiting to see whether its holder is still running.", path.parent)
+    return lease.acquire(timeout=-1 if wait else 1.5 * LEASE_SECONDS)
+
+
+@contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
     """Makes a run's folder, and keeps other runs out of it."""
     if folder.is_file():
         raise CambiumError(f"{folder} is a file; results go into a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(inside(folder, LOCK)).acquire(timeout=0)
-    except Timeout:
-        raise CambiumError(f"Another run is writing to {folder}.") from None
-    with lock:
+    with ExitStack() as held:
+        try:
+            held.enter_context(holding_lock(inside(folder, LOCK), wait=False))
+        except filelock.Timeout:
+            raise CambiumError(f"Another run is writing to {folder}.") from None
         yield
 
 

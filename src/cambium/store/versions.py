@@ -12,14 +12,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
-from filelock import FileLock
 from pydantic import AwareDatetime, BaseModel, PositiveInt, StringConstraints
 
 from cambium.errors import CambiumError, DamagedError
 from cambium.store import chunks, fingerprints
 from cambium.store.chunks import Chunk
 from cambium.store.documents import read_json
-from cambium.store.files import LOCK, PARTIAL, inside, sync_folder, write_atomically
+from cambium.store.files import LOCK, PARTIAL, holding_lock, inside, sync_folder, write_atomically
 
 FORMAT = 3
 KEPT_VERSIONS = 5
@@ -67,13 +66,14 @@ def locked(folder: Path) -> Iterator[None]:
     """Makes writers take turns. It nests within a thread, and a killed process releases it."""
     require_writable(folder)
     is_new = not folder.exists()
-    with FileLock(folder.resolve() / LOCK, is_singleton=True):
+    with holding_lock(folder.resolve() / LOCK):
         try:
             yield
         finally:
             if is_new and not versions(folder):  # a failed first update leaves nothing behind
                 with contextlib.suppress(OSError):
-                    (folder / LOCK).unlink()
+                    for lock in folder.glob(f"{LOCK}*"):
+                        lock.unlink()
                     for empty in (*folder.iterdir(), folder):
                         empty.rmdir()
 
