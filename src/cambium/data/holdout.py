@@ -2,19 +2,27 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
 from cambium.data.images import ImageSet
 
+CopyGroups = Mapping[tuple[int, bytes], bytes]
+"""From the label and id of a re-saved copy to the id that stands for its whole group."""
 
-def stratified_split(images: ImageSet, test_share: float, seed: int) -> tuple[ImageSet, ImageSet]:
-    """Holds out a share of each class: at least one image, and never all.
 
-    Images are ranked by a hash of seed and content, so file names and their order do not matter
-    and copies of an image within a class stay on one side.
+def stratified_split(
+    images: ImageSet, test_share: float, seed: int, groups: CopyGroups | None = None
+) -> tuple[ImageSet, ImageSet]:
+    """Holds out a share of each class's photos: at least one, and never all.
+
+    Photos are ranked by a hash of seed and content, so file names and their order do not matter.
+    Identical images within a class count as one photo, and so do those of one of the `groups`.
     """
     pairs = list(zip(images.labels.tolist(), images.ids, strict=True))
+    if groups:
+        pairs = [(label, groups.get((label, image_id), image_id)) for label, image_id in pairs]
     members: dict[int, set[bytes]] = defaultdict(set)
     for label, image_id in pairs:
         members[label].add(image_id)
