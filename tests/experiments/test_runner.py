@@ -96,7 +96,7 @@ def test_another_runs_results_are_not_overwritten_unasked(digit_folders, tmp_pat
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(digit_folders, tmp_path, monkeypatch):
-    options = {"method": GrowingAdapters, "increment": 2}
+    options = {"method": GrowingAdapters, "increment": 2, "frozen_baseline": False}
     run(digit_folders, out=tmp_path / "whole", **options)
     learnt, learn = [], Model.learn_stage
 

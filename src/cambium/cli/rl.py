@@ -51,13 +51,17 @@ def rl(
 
     from rich.console import Console
 
+    from cambium.experiments.rl.folder import PLOT, require_own_files
     from cambium.experiments.rl.runner import execute, runs_of
     from cambium.report import rewards
 
-    for options in runs_of(config, given):
+    runs = runs_of(config, given)
+    for out in filter(None, (options.out for options in runs)):
+        require_own_files(out)
+    for options in runs:
         result = execute(options, RUNS_FOLDER)
         assert result.folder is not None
-        rewards.save_plot(result, result.folder / rewards.PLOT)
+        rewards.save_plot(result, result.folder / PLOT)
         if output is Format.JSON:
             print(result.model_dump_json())
         else:

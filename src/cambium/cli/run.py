@@ -24,6 +24,10 @@ def run(
     ] = None,
     test_data: Annotated[str | None, text("PATH", "Test images, if the data has none.")] = None,
     data_dir: Annotated[Path | None, text("DIR", "Where a named dataset's files are.")] = None,
+    path_column: flags.PathColumn = None,
+    label_column: flags.LabelColumn = None,
+    split_column: flags.SplitColumn = None,
+    class_level: flags.ClassLevel = None,
     backbone: flags.Backbone = None,
     weights: flags.Weights = None,
     preprocess: flags.Preprocess = None,
@@ -59,6 +63,9 @@ def run(
     reference: Annotated[
         Path | None, text("DIR", "A joint run, for intransigence; made there if need be.")
     ] = None,
+    frozen_baseline: Annotated[
+        bool | None, Option(help="After training, also score the frozen backbone (default).")
+    ] = None,
     test_share: Annotated[
         float | None, text("X", "Held out where there is no test data.  [default: 0.2]")
     ] = None,
@@ -93,7 +100,7 @@ def run(
 
     from cambium.engine import distributed
     from cambium.experiments.configs import one_per_seed
-    from cambium.experiments.run_folder import PLOT
+    from cambium.experiments.run_folder import ONLINE_PLOT, PLOT
     from cambium.experiments.runner import execute
     from cambium.report import plots, tables
 
@@ -102,7 +109,7 @@ def run(
         resolved = runs[0].resolved() | {"seed": [options.seed for options in runs]}
         print(json.dumps(resolved, indent=2))
         return
-    for result in execute(runs, RUNS_FOLDER):
+    for result in execute(runs, RUNS_FOLDER, shown=True):
         if not distributed.leads():
             continue
         assert result.folder is not None
@@ -111,7 +118,7 @@ def run(
         if result.challenge:
             from cambium.report import online
 
-            online.save_plot(result, result.folder / online.PLOT)
+            online.save_plot(result, result.folder / ONLINE_PLOT)
         if output is Format.JSON:
             print(result.to_json(indent=None))
         else:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch.nn import functional as F
 
 import cambium
@@ -32,6 +31,7 @@ from cambium.methods import registry
 from cambium.model import Model
 from cambium.model.loading import reopen
 from cambium.store import fingerprints
+from cambium.store.files import holding_lock
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,9 @@ class Benchmark:
         self.model, self.started, self.test_every = model, started, options.test_every
         self.boundaries, self.tensorboard = options.boundaries, options.tensorboard
         self.reference: Result | None = None
+        self.read_options = options.for_reading()
         method, engine = model.method, model.engine
+        model.settle_decoding(data.train)
         self.scenario = staging.build(options, data, engine.view)
         model.plan = Plan(len(self.scenario.totals), len(self.scenario.classes))
         self.settings: dict[str, Any] = {
@@ -109,6 +111,7 @@ class Benchmark:
         )
         result = result.against(self.reference) if self.reference else result
         if written:
+            self.model.read_options = self.read_options
             written.finish(self.model, result, scenario.test, found)
         return result
 
@@ -126,7 +129,7 @@ class Benchmark:
         stages = range(0 if method.reads_pixels else len(scenario.totals))
         locks.mkdir(parents=True, exist_ok=True)
         asked = time.perf_counter()
-        with FileLock(locks / key[:16]) if distributed.leads() else nullcontext():
+        with holding_lock(locks / key[:16]) if distributed.leads() else nullcontext():
             distributed.gathered(None)
             self.started += time.perf_counter() - asked
             for images in filter(len, chain(map(scenario.train, stages), [scenario.test])):
@@ -183,6 +186,7 @@ class Benchmark:
             forward_transfer=forward_transfer,
             other_heads=found.other_heads,
             history=model.engine.history.of_stage(),
+            reduced_micro_batch=model.engine.history.reduced_micro_batch,
             learn_seconds=learnt - before - prober.seconds,
             test_seconds=before - start + prober.seconds + time.perf_counter() - resumed,
             cpu_seconds=cpu_seconds + time.process_time() - cpu_start,

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,12 @@ from cambium.data.domains import read_domains
 from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
+from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
 from cambium.data.splits import Splits
 from cambium.engine.screening import Screen
 from cambium.errors import CambiumError, some
+from cambium.experiments.copy_groups import copy_groups
 from cambium.experiments.options import RunOptions
 from cambium.parts.exemplars import rows_by_class
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 DECIDING = {"data", "test_data", "data_dir", "test_share", "split_seed", "validation", "scenario"}
 DECIDING |= {"domains", "skip_unreadable", "train_per_class", "test_per_class", "plugins"}
+DECIDING |= set(ReadOptions.model_fields)
 """The options that decide a run's images."""
 
 
@@ -38,11 +40,15 @@ class BenchmarkData:
     description: dict[str, Any]
 
 
-def list_images(options: RunOptions) -> Splits:
-    reader = _domains if options.reads_domains else partial(read, data_dir=options.data_dir)
-    train, test = reader(options.data)
-    if options.test_data is not None:
-        given = reader(options.test_data)
+def list_images(options: RunOptions, shown: bool = False) -> Splits:
+    """Lists the run's images without opening them. `shown` prints what was found."""
+    data, test_data, reading = options.data, options.test_data, options.for_reading()
+    if options.reads_domains:
+        data = _domains(data)
+        test_data = None if test_data is None else _domains(test_data)
+    train, test = read(data, options.data_dir, reading, purpose="run", shown=shown)
+    if test_data is not None:
+        given = read(test_data, options.data_dir, remembered=reading, purpose="test", shown=shown)
         test = given.train if given.test is None else given.test
     return Splits(train, test)
 
@@ -64,15 +70,16 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
     unread = bool(options.validation and listed.test)  # the test images are not even opened
     (train, *tests), skipped = screen(*sets[: 2 - unread], skip=options.skip_unreadable)
     train = train.numbered_as([train.classes[label] for label in train.present])
+    groups = copy_groups(train, screen, options.cache) if options.validation or not tests else {}
     if tests:
         test = tests[0].numbered_as(train.classes)
     elif not unread:
-        train, test = stratified_split(train, options.test_share, options.split_seed)
+        train, test = stratified_split(train, options.test_share, options.split_seed, groups)
         train, test = _first(train, options.train_per_class), _first(test, options.test_per_class)
     if options.validation:
-        train, test = stratified_split(train, options.validation, options.split_seed + 1)
+        train, test = stratified_split(train, options.validation, options.split_seed + 1, groups)
     if not len(test):
-        raise CambiumError("No image is left for testing: every class has only one.")
+        raise CambiumError("No image is left for testing: every class has only one, or its copies.")
     if untested := sorted(set(train.present) - set(test.present)):
         log.warning("Learnt but never tested: %s.", some([train.classes[c] for c in untested]))
     named = isinstance(options.data, str | os.PathLike)
@@ -87,6 +94,7 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
         if tests or unread
         else {"test_share": options.test_share, "seed": options.split_seed},
         **options.model_dump(include={"validation"}, exclude_none=True),
+        **options.for_reading().model_dump(exclude_defaults=True),
         "skipped": skipped,
         # Reported but kept: published figures include them.
         "in_both_splits": duplicates.in_both_splits(train, test),

@@ -35,8 +35,9 @@ class Board:
 
     def add_stage(self, number: int, stage: StageResult) -> None:
         self._updates = 0
-        for name in METRICS if self.writer else ():
-            if (value := getattr(stage, name)) is not None:
+        scores = {name: getattr(stage, name) for name in METRICS} | stage.other_heads
+        for name, value in scores.items():
+            if self.writer and value is not None:
                 self.writer.add_scalar(f"test/{name}", value, number)
 
     def close(self) -> None:

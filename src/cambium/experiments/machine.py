@@ -1,14 +1,19 @@
 """What a run was measured on, and how much memory it took."""
 
+import gc
 import platform
+import re
 import sys
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from cambium.engine import distributed
 from cambium.engine.core import Engine
+from cambium.engine.hardware import return_freed_memory
 
 
 def describe(engine: Engine) -> dict[str, Any]:
@@ -28,8 +33,24 @@ def describe(engine: Engine) -> dict[str, Any]:
     }
 
 
+def reset_peak_memory() -> bool:
+    """Starts the peaks afresh for the next run. Returns whether the host's could be reset."""
+    gc.collect()  # a finished run's objects refer to each other
+    return_freed_memory()
+    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        torch.cuda.reset_peak_memory_stats(index)
+    with suppress(OSError), open("/proc/self/clear_refs", "r+b", buffering=0) as file:
+        file.write(b"5")
+        return True
+    return False
+
+
 def peak_memory_mb() -> float | None:
-    """The process's largest resident size so far; unknown on Windows."""
+    """The largest resident size since the start or `reset_peak_memory`; unknown on Windows."""
+    # On Linux, `ru_maxrss` starts at the parent's peak and cannot be reset.
+    with suppress(OSError):
+        if peak := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+            return int(peak[1]) * 1024 / 1e6
     if sys.platform == "win32":
         return None
     import resource

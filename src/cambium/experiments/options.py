@@ -6,15 +6,19 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cambium import defaults, plugins
+from cambium.data.read_options import ReadOptions
+from cambium.data.view import MAX_SIZE, View
 from cambium.engine.hardware import Hardware, listed_devices
+from cambium.errors import CambiumError
 from cambium.experiments import board
 from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.model.options import ModelOptions
 from cambium.model.streaming import require_online
+from cambium.nets import locating, scratch
 
 
-class RunOptions(ModelOptions):
+class RunOptions(ReadOptions, ModelOptions):
     method: Any = defaults.METHOD
     """A name, `file.py:Class` or a class."""
     data: Any
@@ -61,6 +65,8 @@ class RunOptions(ModelOptions):
     """Also record each class's test accuracy after every so many updates."""
     reference: Path | None = None
     """The folder of a joint run, for intransigence. It is run there unless it has been."""
+    frozen_baseline: bool = True
+    """After training on a pre-trained backbone, also score `simplecil` on the same stages."""
     plugins: tuple[Path, ...] = ()
     """Python files to import first, which register methods, datasets or timm models."""
     out: Path | None = None
@@ -97,12 +103,42 @@ class RunOptions(ModelOptions):
             raise ValueError("blur applies to blurred boundaries")
         return self
 
+    @model_validator(mode="after")
+    def _reading_fits_the_domains(self) -> Self:
+        if self.reads_domains and (given := self.for_reading().model_dump(exclude_defaults=True)):
+            raise ValueError(f"{next(iter(given))} does not apply to folders of domains")
+        return self
+
     @property
     def reads_domains(self) -> bool:
         return self.scenario == "domain" and self.domains in (None, "folders")
 
     def for_model(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ModelOptions.model_fields}
+
+    def for_reading(self) -> ReadOptions:
+        return ReadOptions(**self.model_dump(include=set(ReadOptions.model_fields)))
+
+    def checked_view(self, method: type[Method]) -> View | None:
+        """The run's view, found without weights; None if only the backbone's files can tell."""
+        if scratch.is_scratch(self.backbone):
+            return self.adjusted(
+                self.view_for(scratch.usual_view(self.backbone), method.preprocess)
+            )
+        known = self.named_view(method.preprocess)
+        in_files = self.backbone.startswith(locating.HUB_PREFIX) or locating.is_local(self.backbone)
+        if known is None and not in_files:
+            known = self.view_for(locating.registered(self.backbone)[0].view, method.preprocess)
+        view = self.adjusted(known or self._stand_in_view())
+        if view.grey:
+            raise CambiumError(f"{self.backbone} takes colour; a grey view needs a `scratch:` net.")
+        return view if known else None
+
+    def _stand_in_view(self) -> View:
+        """The smallest view that fits the given border, so that no valid `resize` is refused."""
+        border = self.view.get("border")
+        size = min(2 * border + 1, MAX_SIZE) if isinstance(border, int) and border > 0 else 1
+        return View(size=size, resize=size)
 
     def method_class(self) -> type[Method]:
         """Imports the plugins, and checks the method's settings before any data is read."""
@@ -119,14 +155,13 @@ class RunOptions(ModelOptions):
     def resolved(self) -> dict[str, Any]:
         """Every option and hyperparameter as plain data, without touching data or weights."""
         method = self.method_class()
-        view = self.named_view(method.preprocess)
-        view = view and self.adjusted(view)
+        view = self.checked_view(method)
         hardware = Hardware.choose(listed_devices(self.device)[0], self.precision)
         return self.model_dump(mode="json", fallback=repr) | {
             "method": method.name,
             "settings": self.settings_for(method).model_dump(mode="json"),
             "preprocess": view.model_dump(mode="json")
-            if view
+            if view and self.named_view(method.preprocess)
             else self.preprocess or method.preprocess,
             "device": self.device if "," in self.device else str(hardware.device),
             "precision": hardware.precision,

@@ -13,7 +13,8 @@ from cambium.errors import CambiumError
 from cambium.metrics import Evaluation, Percent
 from cambium.store.documents import read_json
 
-FORMAT = 1
+FORMAT = 2
+FROZEN_BASELINE = "frozen baseline"
 
 
 class Probe(BaseModel):
@@ -81,6 +82,8 @@ class StageResult(BaseModel):
     other_heads: dict[str, Percent]
     """Top-1 of the method's further scores."""
     history: list[dict[str, Any]]
+    reduced_micro_batch: int | None = None
+    """The images per pass, if batches had to be split for lack of memory."""
     learn_seconds: float
     test_seconds: float
     cpu_seconds: float | None = None
@@ -97,6 +100,16 @@ class Summary(BaseModel):
     @classmethod
     def of(cls, curve: Sequence[Percent]) -> Self:
         return cls(average_accuracy=metrics.mean(curve), final_accuracy=curve[-1])
+
+
+class Baseline(Summary):
+    """What the same backbone, view and stages give without any training."""
+
+    method: str
+    top1: list[Percent]
+    """After each stage."""
+    seconds: float
+    """They are not part of the run's."""
 
 
 class _Named(BaseModel):
@@ -154,6 +167,7 @@ class Result(BaseModel):
     inter_task_confusion: Percent
     per_class_mean: Percent
     other_heads: dict[str, Summary]
+    frozen_baseline: Baseline | None = None
     challenge: Challenge | None = None
     seconds: float
     peak_memory_mb: float | None
@@ -180,6 +194,8 @@ class Result(BaseModel):
         matrix = self.accuracy_matrix
         squares: list[list[Any]] = [matrix, *filter(None, [self.stage_confusion])]
         counts = {len(self.stages), *map(len, squares), *map(len, chain(*squares))}
+        if self.frozen_baseline:
+            counts.add(len(self.frozen_baseline.top1))
         if len(counts) > 1 or any(len(s.by_stage) != n for n, s in enumerate(self.stages, 1)):
             raise ValueError("its stages do not add up")
         for stage in self.stages:
@@ -222,6 +238,19 @@ class Result(BaseModel):
         if content["format"] > FORMAT:
             raise CambiumError(f"{path} has format {content['format']}. Upgrade Cambium.")
         return cls.model_validate(content | {"folder": path.parent})
+
+    def other_curves(self) -> dict[str, list[Percent]]:
+        """Top-1 after each stage, of the method's other scores and of the frozen baseline."""
+        curves = {
+            head: [stage.other_heads.get(head) for stage in self.stages]
+            for head in self.other_heads
+        }
+        if self.frozen_baseline:
+            curves[FROZEN_BASELINE] = self.frozen_baseline.top1
+        return curves
+
+    def with_baseline(self, baseline: Baseline) -> Self:
+        return self.model_copy(update={"format": FORMAT, "frozen_baseline": baseline})
 
     def against(self, reference: "Result") -> Self:
         """With the intransigence of each stage in which the reference has trained."""

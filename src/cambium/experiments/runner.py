@@ -6,20 +6,27 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from cambium.engine import distributed
 from cambium.errors import CambiumError, some
-from cambium.experiments import benchmark_data
+from cambium.experiments import baseline, benchmark_data, machine
 from cambium.experiments.benchmark import Benchmark
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.configs import one_per_seed
 from cambium.experiments.options import RunOptions
 from cambium.experiments.processes import on_devices
 from cambium.experiments.results import Result
-from cambium.experiments.run_folder import RESULTS, RunFolder, identity, is_finished
+from cambium.experiments.run_folder import (
+    RESULTS,
+    RunFolder,
+    identity,
+    is_finished,
+    require_own_files,
+)
 from cambium.methods.network import NetMethod
 from cambium.model import Model
 from cambium.store import fingerprints
@@ -35,13 +42,14 @@ def run(config: str | os.PathLike[str] | None = None, **options: Any) -> Result:
     runs = one_per_seed(config, options)
     if len(runs) > 1:
         raise CambiumError("`run` takes one seed; `cambium.run_seeds` takes several.")
-    (result,) = execute(runs)
+    (result,) = execute(runs, shown=runs[0].progress)
     return result
 
 
 def run_seeds(config: str | os.PathLike[str] | None = None, **options: Any) -> list[Result]:
     """`run` for each of a list of seeds, each in a subfolder of `out`."""
-    return list(execute(one_per_seed(config, options)))
+    runs = one_per_seed(config, options)
+    return list(execute(runs, shown=runs[0].progress))
 
 
 def execute(
@@ -49,18 +57,20 @@ def execute(
     default_parent: Path | None = None,
     data: BenchmarkData | None = None,
     locks: Path | None = None,
+    shown: bool = False,
 ) -> Iterator[Result]:
     """Runs that differ only in their seed. Without `out`, they get a folder in `default_parent`.
 
     `data` spares reading it again. Runs with the same `locks` take turns to encode it.
+    `shown` prints what was found in the data.
     """
     runs[0].method_class()  # before any other process is started
     with on_devices(runs[0].device, partial(_follow, runs, default_parent, locks)):
-        yield from _execute(runs, default_parent, data, locks)
+        yield from _execute(runs, default_parent, data, locks, shown and distributed.leads())
 
 
 def _follow(runs: Sequence[RunOptions], default_parent: Path | None, locks: Path | None) -> None:
-    deque(_execute(runs, default_parent, None, locks), maxlen=0)
+    deque(_execute(runs, default_parent, None, locks, False), maxlen=0)
 
 
 def _execute(
@@ -68,16 +78,19 @@ def _execute(
     default_parent: Path | None,
     data: BenchmarkData | None,
     locks: Path | None,
+    shown: bool,
 ) -> Iterator[Result]:
     started, first = time.perf_counter(), runs[0]
     kind = first.method_class()
     if first.reference and first.out and first.reference.resolve() == first.out.resolve():
         raise CambiumError("The reference needs a folder of its own.")
-    listed = cache(partial(benchmark_data.list_images, first))
-    if data is None:
-        listed()  # missing data is refused before any download
     out, seeds = first.out, [options.seed for options in runs]
     subfolders = [f"seed-{seed}" for seed in seeds] if len(runs) > 1 else [""]
+    if out:
+        distributed.led(partial(_folders_to_keep, out, subfolders, first.overwrite))
+    listed = cache(partial(benchmark_data.list_images, first, shown))
+    if data is None:
+        listed()  # missing data is refused before any download
     for options, subfolder in zip(runs, subfolders, strict=True):
         model = Model(kind, **options.for_model())
         data = data or benchmark_data.prepare(listed(), options, model.engine.screen)
@@ -86,6 +99,44 @@ def _execute(
             raise CambiumError(
                 "The processes of this run have different settings, data or weights."
             )
+        if out is None and default_parent:
+            out = default_parent / _folder_name(benchmark.settings, seeds)
+        folder = earlier = None
+        if out:
+            folder = RunFolder(inside(out, subfolder), benchmark.settings)
+            kept = distributed.led(partial(_folders_to_keep, out, subfolders, options.overwrite))
+            earlier = folder.finished() if subfolder in kept else None
+        yield earlier or _run_in(folder, benchmark, options, data, subfolder, locks)
+        if subfolder != subfolders[-1]:
+            del model, benchmark
+            machine.reset_peak_memory()
+        started = time.perf_counter()
+
+
+def _folders_to_keep(out: Path, subfolders: list[str], overwrite: bool) -> list[str]:
+    """Returns the finished seeds of an unfinished command, and checks the others' folders."""
+    finished = [name for name in subfolders if is_finished(out / name)]
+    kept = [] if overwrite or finished == subfolders else finished
+    for name in subfolders:
+        if name not in kept:
+            require_own_files(inside(out, name))
+    return kept
+
+
+def _run_in(
+    folder: RunFolder | None,
+    benchmark: Benchmark,
+    options: RunOptions,
+    data: BenchmarkData,
+    subfolder: str,
+    locks: Path | None,
+) -> Result:
+    """Claims the folder before any work, and runs the reference, the method and the baseline."""
+    # A run that was stopped during its baseline has written everything else.
+    written = None
+    if folder and not options.overwrite:
+        written = distributed.led(folder.finished_but_for_baseline)
+    with folder.claimed(options.overwrite) if folder else nullcontext():
         if locks:
             benchmark.encode_in_turn(locks)
         if options.reference:
@@ -93,23 +144,15 @@ def _execute(
             benchmark.reference = _reference(
                 inside(options.reference, subfolder), benchmark, options, data
             )
+            machine.reset_peak_memory()
             benchmark.started += time.perf_counter() - before
-        if out is None and default_parent:
-            out = default_parent / _folder_name(benchmark.settings, seeds)
-        if out is None:
-            yield benchmark.run(None)
-        else:
-            folder = RunFolder(inside(out, subfolder), benchmark.settings)
-            resuming = not distributed.led(partial(_are_finished, out, subfolders))
-            with folder.claimed(options.overwrite):
-                earlier = folder.finished() if resuming and not options.overwrite else None
-                result = earlier or benchmark.run(folder)
-            yield result
-        started = time.perf_counter()
-
-
-def _are_finished(out: Path, subfolders: list[str]) -> bool:
-    return all(is_finished(out / name) for name in subfolders)
+        result = written or benchmark.run(folder)
+        if options.frozen_baseline and baseline.is_lacking(result, benchmark.model):
+            frozen = baseline.frozen_baseline(benchmark.model, benchmark.scenario, options)
+            result = result.with_baseline(frozen)
+            if folder and distributed.leads():
+                folder.write_result(result)
+    return result
 
 
 def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkData) -> Result:

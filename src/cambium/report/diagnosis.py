@@ -47,6 +47,7 @@ def summary(result: Result) -> str:
             f"{percent(metrics.difference(error, strayed))} mistakes within the right stage.\n"
             f"With the stage known, the accuracy is {percent(result.stages[-1].task_accuracy)}."
         )
+    lines += [f"{name}: {scores}." for name, scores in tables.other_scores(result).items()]
     if result.intransigence is None:
         lines.append("For intransigence, run with --reference DIR.")
     return "\n".join(lines)

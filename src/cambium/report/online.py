@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 from cambium.experiments.results import Result
 from cambium.report import figures, tables
 
-PLOT = "online.png"
 CURVE_PARTS = 10  # of a stage
 
 

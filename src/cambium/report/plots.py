@@ -27,7 +27,7 @@ def save_accuracy_plot(result: Result, path: Path) -> None:
         (f"all {unit}", [stage.top1 for stage in stages], {"linewidth": 2.2, "zorder": 3}),
         (f"old {unit}", [stage.old for stage in stages], thin | {"linestyle": "--"}),
         (f"new {unit}", [stage.new for stage in stages], thin | {"linestyle": ":"}),
-        *((h, [stage.other_heads.get(h) for stage in stages], thin) for h in result.other_heads),
+        *((name, curve, thin) for name, curve in result.other_curves().items()),
     ]
     figure = Figure(figsize=(6, 4))
     figure.subplots_adjust(left=0.12, right=0.97, bottom=0.13, top=0.9)

@@ -10,7 +10,6 @@ from rich.table import Table
 from cambium.experiments.rl.results import AgentResult
 from cambium.report import diagnosis, figures, online, tables
 
-PLOT = "rewards.png"
 SMOOTHED_EPISODES = 20
 
 

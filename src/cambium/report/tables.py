@@ -7,7 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from cambium.experiments.results import Result
+from cambium.experiments.results import Result, Summary
 from cambium.metrics import Percent
 
 
@@ -19,10 +19,10 @@ def plain_table(headings: Sequence[str]) -> Table:
 
 
 def stage_table(result: Result) -> Table:
-    headings = ["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *result.other_heads, "Seconds"]
-    table = plain_table(headings)
+    curves = result.other_curves()
+    table = plain_table(["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *curves, "Seconds"])
     for number, stage in enumerate(result.stages, 1):
-        others = map(stage.other_heads.get, result.other_heads)
+        others = [curve[number - 1] for curve in curves.values()]
         accuracies = map(percent, (stage.top1, stage.top5, stage.old, stage.new, *others))
         seconds = f"{stage.learn_seconds + stage.test_seconds:.1f}"
         table.add_row(str(number), str(stage.seen), *accuracies, seconds)
@@ -52,29 +52,47 @@ def summary(result: Result) -> str:
         "Inter-task confusion": result.inter_task_confusion,
     }
     lines |= {name: percent(value) for name, value in optional.items() if value is not None}
-    for head, other in result.other_heads.items():
-        lines[head] = (
-            f"{percent(other.average_accuracy)} average, {percent(other.final_accuracy)} final"
-        )
+    lines |= other_scores(result)
     if challenge := result.challenge:
         lines["Online performance"] = percent(challenge.online)
         lines["Final performance"] = percent(challenge.final)
         lines["CL score"] = f"{challenge.score:.4f}, with {challenge.cpu_seconds:.0f} s of CPU time"
     if skipped := result.settings["data"]["skipped"]:
         lines["Skipped images"] = str(len(skipped))
+    if reduced := [s.reduced_micro_batch for s in result.stages if s.reduced_micro_batch]:
+        lines["Micro-batch"] = f"reduced to {min(reduced)} for lack of memory"
     lines["Time"] = f"{result.seconds:.1f} s"
     if result.peak_memory_mb:
         lines["Peak memory"] = f"{result.peak_memory_mb / 1000:.2f} GB"
-    return "\n".join(f"{name:<22}{value}" for name, value in lines.items())
+    return "\n".join(f"{name:<21} {value}" for name, value in lines.items())
+
+
+def other_scores(result: Result) -> dict[str, str]:
+    """The average and final accuracy of the method's other scores and of the frozen baseline."""
+    summaries = {name: Summary.of(curve) for name, curve in result.other_curves().items()}
+    return {
+        name: f"{percent(each.average_accuracy)} average, {percent(each.final_accuracy)} final"
+        for name, each in summaries.items()
+    }
 
 
 def over_seeds(results: Sequence[Result]) -> str:
-    """Mean and sample standard deviation."""
+    """Mean and sample standard deviation, with a line for each other score that all seeds have."""
+    own = [[stage.top1 for stage in result.stages] for result in results]
+    lines = [f"Over {len(results)} seeds: {_spread(own)}"]
+    others = [result.other_curves() for result in results]
+    for name in others[0]:
+        if all(name in curves for curves in others):
+            lines.append(f"  {name}: {_spread([curves[name] for curves in others])}")
+    return "\n".join(lines)
+
+
+def _spread(curves: Sequence[Sequence[Percent]]) -> str:
     parts = []
     for name in ("average", "final"):
-        values = [getattr(result, f"{name}_accuracy") for result in results]
+        values = [getattr(Summary.of(curve), f"{name}_accuracy") for curve in curves]
         parts.append(f"{name} {statistics.mean(values):.2f} +/- {statistics.stdev(values):.2f}")
-    return f"Over {len(results)} seeds: {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 def percent(value: Percent) -> str:

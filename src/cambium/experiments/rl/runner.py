@@ -1,41 +1,27 @@
 """An agent's benchmark: learn task by task, and after each test on them all."""
 
 import contextlib
-import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-import safetensors
-from pydantic import BaseModel
 
 import cambium
 from cambium import plugins
 from cambium.errors import CambiumError
 from cambium.experiments import configs
 from cambium.experiments.rl import methods
-from cambium.experiments.rl.agent import Agent, Definition, Learning, load_agent, notes_of
+from cambium.experiments.rl.agent import Agent, Definition, Learning, load_agent
+from cambium.experiments.rl.folder import AGENT, CHECKPOINT, Progress, claimed
 from cambium.experiments.rl.options import Options
 from cambium.experiments.rl.results import AgentResult, Stage
 from cambium.experiments.rl.spaces import Spaces
 from cambium.experiments.rl.tasks import Task
 from cambium.experiments.run_folder import RESULTS
 from cambium.store import fingerprints
-from cambium.store.documents import read_json
-from cambium.store.files import exclusively, inside, write_atomically
-
-log = logging.getLogger(__name__)
-
-AGENT, CHECKPOINT = "agent.safetensors", ".checkpoint.safetensors"
-
-
-class Progress(BaseModel):
-    identity: str
-    untrained: list[float]
-    stages: list[Stage] = []
+from cambium.store.files import inside, write_atomically
 
 
 def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentResult:
@@ -80,7 +66,7 @@ def execute(options: Options, default_parent: Path | None = None) -> AgentResult
     identity, out = fingerprints.of_json(settings), options.out
     if out is None and default_parent:
         out = default_parent / f"rl-{kind.name}-{identity[:8]}"
-    with _claimed(out, identity, options.overwrite) as progress:
+    with claimed(out, identity, options.overwrite) as progress:
         agent = (
             load_agent(out / CHECKPOINT, options.device)
             if out and progress
@@ -124,27 +110,3 @@ def _best_reward(tasks: list[Task]) -> float | None:
     with contextlib.ExitStack() as opened:
         specs = [opened.enter_context(task.make()).spec for task in tasks]
     return sum(spec.max_episode_steps or 0 for spec in specs if spec) / len(tasks)
-
-
-@contextlib.contextmanager
-def _claimed(out: Path | None, identity: str, overwrite: bool) -> Iterator[Progress | None]:
-    """Yields how far this experiment had come. Another's files stay unless `overwrite` is set."""
-    if out is None:
-        yield None
-        return
-    with exclusively(out):
-        progress = None
-        owners = {name: "" for name in (CHECKPOINT, RESULTS, AGENT) if (out / name).exists()}
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            owners[RESULTS] = read_json(out / RESULTS)["settings"]["identity"]
-        with contextlib.suppress(CambiumError, ValueError, KeyError, safetensors.SafetensorError):
-            progress = Progress.model_validate_json(notes_of(out / CHECKPOINT)["progress"])
-            owners[CHECKPOINT] = progress.identity
-        if not overwrite and owners and next(iter(owners.values())) != identity:
-            raise CambiumError(
-                f"{out} holds a run with other settings. "
-                "Choose another --out, or replace it with --overwrite."
-            )
-        if progress and not overwrite:
-            log.warning("Resuming after task %d.", len(progress.stages))
-        yield None if overwrite else progress

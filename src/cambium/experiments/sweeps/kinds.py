@@ -1,15 +1,18 @@
 """What a sweep needs of each kind of experiment."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from cambium import plugins
+from cambium.data.read_options import ReadOptions
 from cambium.engine.screening import Screen
 from cambium.errors import CambiumError
-from cambium.experiments import benchmark_data, configs, runner
+from cambium.experiments import benchmark_data, configs, run_folder, runner
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.options import RunOptions
+from cambium.experiments.results import Summary
 from cambium.experiments.ultrametric import examples
 from cambium.experiments.ultrametric import runner as ultrametric
 from cambium.experiments.ultrametric.options import Options as UltrametricOptions
@@ -37,6 +40,12 @@ class Kind(ABC):
     def execute(self, values: Values, folder: Path) -> dict[str, float | None]:
         """Goes on with what the folder holds. Returns the scores that a choice can go by."""
 
+    def show_data(self, runs: list[Values]) -> None:  # noqa: B027
+        """Prints what was found in each dataset of these runs, once."""
+
+    def require_replaceable(self, folder: Path) -> None:  # noqa: B027
+        """Refuses a run's folder in which someone has gone on with the run's model."""
+
     def held_out(self, share: float, seeds: list[int]) -> Values:
         """The options under which a run may be used to choose hyperparameters."""
         raise CambiumError("This kind of experiment has no validation data to choose on.")
@@ -59,7 +68,7 @@ class Images(Kind):
 
     def check(self, values: Values) -> list[int]:
         runs = configs.one_per_seed(*_split(values))
-        runs[0].named_view(runs[0].method_class().preprocess)
+        runs[0].checked_view(runs[0].method_class())
         return [options.seed for options in runs]
 
     def facts(self, values: Values) -> object:
@@ -68,6 +77,7 @@ class Images(Kind):
         if not scratch.is_scratch(options.backbone):
             weights = Backbone.open(options.backbone, options.weights).description.fingerprint
         incidental = {*Runtime.model_fields, "tensorboard", "settings"} - {"precision"}
+        incidental |= {"frozen_baseline", *ReadOptions.model_fields}  # the data's fingerprint tells
         return [
             options.model_dump(mode="json", exclude=incidental),
             options.settings_for(method).model_dump(mode="json"),
@@ -81,7 +91,20 @@ class Images(Kind):
         (result,) = runner.execute(
             runs, None, self._images(runs[0]), inside(folder.parent, ".encoding")
         )
-        return result.model_dump(include={"final_accuracy", "average_accuracy"})
+        scores = result.model_dump(include={"final_accuracy", "average_accuracy"})
+        for name, curve in result.other_curves().items():
+            scores |= {f"{name} {key}": value for key, value in Summary.of(curve)}
+        return scores
+
+    def show_data(self, runs: list[Values]) -> None:
+        deciding = {"data", "test_data", "data_dir", *ReadOptions.model_fields}
+        options = (configs.one_per_seed(*_split(values))[0] for values in runs)
+        for each in {each.model_dump_json(include=deciding): each for each in options}.values():
+            with suppress(CambiumError, OSError):  # the run itself will name the fault
+                benchmark_data.list_images(each, shown=True)
+
+    def require_replaceable(self, folder: Path) -> None:
+        run_folder.require_own_model(folder)
 
     def held_out(self, share: float, seeds: list[int]) -> Values:
         return {"validation": share}
@@ -129,6 +152,11 @@ class Agents(Kind):
 
         result = runner.execute(runner.runs_of(*_split(values | {"out": folder}))[0])
         return {"final_accuracy": result.final_reward, "average_accuracy": result.online_reward}
+
+    def require_replaceable(self, folder: Path) -> None:
+        from cambium.experiments.rl import folder as agent_folder
+
+        agent_folder.require_own_agent(folder)
 
     def held_out(self, share: float, seeds: list[int]) -> Values:
         """An agent has no data to hold out, so it is chosen on a seed that is not reported."""

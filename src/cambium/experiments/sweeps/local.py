@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from cambium.experiments import machine
 from cambium.experiments.sweeps.kinds import KINDS
 from cambium.experiments.sweeps.plan import Job
 from cambium.experiments.sweeps.work import Outcome, work
@@ -19,7 +20,7 @@ from cambium.workers import workers
 def run(jobs: Sequence[Job], at_a_time: int, devices: Sequence[str]) -> Iterator[Outcome]:
     """The workers share the cores, and take the devices in turn."""
     waiting, count = deque(jobs), min(len(jobs), max(at_a_time, len(devices)))
-    running: dict[Future[Outcome], tuple[Job, Any, str | None]] = {}
+    running: dict[Future[tuple[Outcome, bool]], tuple[Job, Any, str | None]] = {}
     with ExitStack() as stack:
 
         def start(executor: Any, device: str | None) -> None:
@@ -27,25 +28,31 @@ def run(jobs: Sequence[Job], at_a_time: int, devices: Sequence[str]) -> Iterator
             executor = executor or stack.enter_context(workers(1, threads))
             if device:
                 job = replace(job, values=job.values | KINDS[job.kind].placed(device))
-            running[executor.submit(_quietly, job)] = job, executor, device
+            running[executor.submit(_work_quietly, job)] = job, executor, device
 
         for slot in range(count):
             start(None, devices[slot % len(devices)] if devices else None)
         while running:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 job, executor, device = running.pop(future)
+                reusable = False
                 if error := future.exception():
                     cause = " ".join(str(error).split()) or repr(error)
                     outcome = Outcome(job.folder, "failed", error=f"Its process ended. {cause}")
                 else:
-                    outcome = future.result()
-                if outcome.error:  # a fault may have left the process or its GPU unusable
+                    outcome, reusable = future.result()
+                if not reusable:
                     executor.shutdown(kill_workers=True)
                 if waiting:
-                    start(None if outcome.error else executor, device)
+                    start(executor if reusable else None, device)
                 yield outcome
 
 
-def _quietly(job: Job) -> Outcome:
+def _work_quietly(job: Job) -> tuple[Outcome, bool]:
+    """Returns the outcome, and whether this process may take another job.
+
+    A fault may have left it or its GPU unusable, and the next run must not inherit its peak memory.
+    """
     logging.getLogger("cambium").handlers = [logging.NullHandler()]
-    return work(job)
+    outcome = work(job)
+    return outcome, not outcome.error and machine.reset_peak_memory()

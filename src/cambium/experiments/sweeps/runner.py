@@ -3,14 +3,17 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cambium.errors import CambiumError
 from cambium.experiments.sweeps import local
-from cambium.experiments.sweeps.kinds import IMAGES
+from cambium.experiments.sweeps.kinds import IMAGES, KINDS
 from cambium.experiments.sweeps.plan import Job, Plan, Setting
 from cambium.experiments.sweeps.work import Outcome, skipped
+from cambium.store.documents import read_json
 from cambium.store.files import inside, write_atomically
 
 CHOICES = "choices.json"
@@ -45,7 +48,10 @@ def sweep(
     The options override the file's keys, such as `out` and `jobs`.
     """
     plan = Plan.read(Path(file), **options)
+    if any(setting.candidates for setting in plan.settings):
+        _require_own_choices(plan.out / CHOICES)
     IMAGES.forget_data()
+    KINDS[plan.own.kind].show_data([setting.jobs[0].values for setting in plan.settings])
 
     def finish(jobs: list[Job]) -> dict[Path, Outcome]:
         outcomes = {}
@@ -73,6 +79,15 @@ def sweep(
     return Sweep(plan.out, plan.own.kind, runs, list(tried.values()), choices)
 
 
+def _require_own_choices(path: Path) -> None:
+    if not path.exists():
+        return
+    with suppress(CambiumError, ValueError, LookupError, TypeError):
+        if "candidates" in read_json(path)[0]:
+            return
+    raise CambiumError(f"{path} was not written by a sweep. Move it, or choose another --out.")
+
+
 def _outcomes(jobs: list[Job], plan: Plan, on_slurm: bool) -> Iterator[Outcome]:
     left = []
     for job in jobs:
@@ -97,7 +112,7 @@ def _choice(setting: Setting, tried: dict[Path, Outcome], plan: Plan) -> dict[st
         "for": {key: value for key, value in setting.jobs[0].shown.items() if key != "seed"},
         "chosen": None if best is None else setting.candidates[scores.index(best)],
         "candidates": [
-            {"values": values, "score": score}
-            for values, score in zip(setting.candidates, scores, strict=True)
+            {"values": values, "score": score, "scores": tried[trial.folder].scores}
+            for values, score, trial in zip(setting.candidates, scores, trials, strict=True)
         ],
     }

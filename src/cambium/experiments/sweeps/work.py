@@ -2,7 +2,6 @@
 
 import json
 import logging
-import sys
 import time
 import traceback
 from collections.abc import Iterator
@@ -46,11 +45,11 @@ def work(job: Job) -> Outcome:
         inside(job.out, folder.relative_to(job.out))
         with exclusively(inside(folder.parent, f".locks/{folder.name}")):
             identity = _identity(job)
+            KINDS[job.kind].require_replaceable(folder)
             if folder.exists() and _state(folder)[0] != identity:
                 _set_aside(folder)
             write_atomically(folder / STATE, json.dumps([identity, None]).encode())
             with _logging_to(inside(folder, LOG)):
-                _forget_peak_memory()
                 scores = KINDS[job.kind].execute(job.values | {"progress": False}, folder)
             write_atomically(folder / STATE, json.dumps([identity, scores]).encode())
         return Outcome(folder, "finished", scores)
@@ -95,10 +94,3 @@ def _logging_to(path: Path) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         handler.close()
-
-
-def _forget_peak_memory() -> None:
-    """A worker serves many runs, and each records its own peak. Only Linux can do this."""
-    if sys.platform == "linux":
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_bytes(b"5")

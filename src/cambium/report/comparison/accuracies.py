@@ -1,36 +1,59 @@
 """Figures of how well each row does, and at what cost. Each is None if it has nothing to show."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from cambium.experiments.results import Result
+from cambium.experiments.results import FROZEN_BASELINE, Result
 from cambium.report.comparison import drawing
 from cambium.report.comparison.drawing import WIDTH, deviation, label, look
 from cambium.report.comparison.grouping import Row
+from cambium.report.figures import shortened
 
 MARKED_STAGES = 12
+OTHER_MARKERS = "x+12"
+
+
+def _curves(rows: list[Row]) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
+    """Each row's label, (runs, stages) accuracies and look; then the same for its other scores.
+
+    A frozen baseline that several rows share comes once, at the end.
+    """
+    curves = []
+    baselines: dict[bytes, tuple[Row, np.ndarray]] = {}
+    for index, row in enumerate(rows):
+        curves.append((label(row), row.values(lambda run: run.curve), look(index)))
+        others = row.other_curves
+        if (frozen := others.pop(FROZEN_BASELINE, None)) is not None:
+            baselines.setdefault(frozen.tobytes(), (row, frozen))
+        for (name, values), marker in zip(others.items(), cycle(OTHER_MARKERS)):
+            style = look(index) | {"linestyle": "-.", "marker": marker}
+            curves.append((f"{label(row, 22)}, {shortened(name)}", values, style))
+    for (row, values), marker in zip(baselines.values(), cycle(OTHER_MARKERS)):
+        name = FROZEN_BASELINE + (f" of {label(row, 22)}" if len(baselines) > 1 else "")
+        curves.append(
+            (name, values, look(0) | {"color": "grey", "linestyle": "-.", "marker": marker})
+        )
+    return curves
 
 
 def accuracy(rows: list[Row]) -> Figure:
     """After each stage, on all that has been seen. Bands are ± one deviation over the seeds."""
-    first, figure = (
-        rows[0].runs[0],
-        Figure((WIDTH, max(3.2, 0.17 * len(rows) + 0.4)), layout="constrained"),
-    )
+    first, curves = rows[0].runs[0], _curves(rows)
+    figure = Figure((WIDTH, max(3.2, 0.17 * len(curves) + 0.4)), layout="constrained")
     axes, labels = figure.subplots(), []
-    for index, row in enumerate(rows):
-        values, style = row.values(lambda run: run.curve), look(index)
-        mean, spread, depth = values.mean(0), deviation(values), 3 - index / len(rows)
+    for index, (name, values, style) in enumerate(curves):
+        mean, spread, depth = values.mean(0), deviation(values), 3 - index / len(curves)
         every = -(-len(mean) // MARKED_STAGES)
         axes.plot(first.seen, mean, linewidth=1.1, markevery=every, zorder=depth, **style)
         if spread.any():
             band = {"color": style["color"], "alpha": 0.15 if len(rows) < 10 else 0.08}
             axes.fill_between(first.seen, mean - spread, mean + spread, linewidth=0, **band)
-        labels.append(f"{mean[-1]:.1f}  {label(row)}")
+        labels.append(f"{mean[-1]:.1f}  {name}")
     axes.set(xlabel=first.units[0], ylabel=first.units[1])
     if len(first.seen) <= MARKED_STAGES:
         axes.set_xticks(first.seen)
@@ -39,7 +62,8 @@ def accuracy(rows: list[Row]) -> Figure:
     if first.result:
         axes.set_ylim(max(0, axes.get_ylim()[0]), min(100.5, axes.get_ylim()[1]))
     axes.grid()
-    drawing.legend(figure, rows, labels, "right upper", handlelength=2.8, labelspacing=0.35)
+    looks = [style for _, _, style in curves]
+    drawing.legend(figure, looks, labels, "right upper", handlelength=2.8, labelspacing=0.35)
     return figure
 
 
@@ -96,13 +120,23 @@ def cost(rows: list[Row]) -> Figure | None:
     means = {name: values for name, values in means.items() if (values > 0).any()}
     figure = Figure((WIDTH, 2.9 + 0.16 * -(-len(rows) // 4)), layout="constrained")
     panels = figure.subplots(1, len(means), sharey=True, squeeze=False)[0]
+    looks = [look(index) | {"linestyle": "", "markersize": 5.5} for index in range(len(rows))]
+    # A method's other scores come at the same cost as its prediction.
+    others = [
+        (index, name, curves[:, -1].mean(), looks[index] | {"marker": marker})
+        for index, row in enumerate(rows)
+        for (name, curves), marker in zip(row.other_curves.items(), cycle(OTHER_MARKERS))
+        if name != FROZEN_BASELINE
+    ]
     for axes, (name, values) in zip(panels, means.items(), strict=True):
         least, most = values[values > 0].min(), np.nanmax(values)
         for index, row in enumerate(rows):
-            style = look(index) | {"linestyle": "", "markersize": 5.5, "clip_on": False}
+            style = looks[index] | {"clip_on": False}
             if name.startswith("Time") and any(_was_cached(run.result) for run in row.runs):
                 style["markerfacecolor"] = "none"
             axes.plot(values[index], row.score("Final").mean(), **style)
+        for index, _, final, style in others:
+            axes.plot(values[index], final, clip_on=False, **style)
         axes.set_xscale("log")
         axes.set_xlim(least / 1.5, most * 1.5)
         steps = (1,) if most > 30 * least else (1, 2, 5)
@@ -120,7 +154,9 @@ def cost(rows: list[Row]) -> Figure | None:
         axes.grid()
     panels[0].set_ylabel("Final accuracy (%)")
     names = [label(row, 22) for row in rows]
-    drawing.legend(figure, rows, names, "lower center", ncols=4, linestyle="", markersize=5.5)
+    names += [f"{label(rows[index], 12)}, {shortened(name)}" for index, name, _, _ in others]
+    looks += [style for *_, style in others]
+    drawing.legend(figure, looks, names, "lower center", ncols=4)
     return figure
 
 

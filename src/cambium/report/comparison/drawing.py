@@ -46,10 +46,10 @@ def label(row: Row, width: int = 34) -> str:
     ) + marks
 
 
-def legend(figure: Figure, rows: list[Row], labels: list[str], where: str, **options: Any) -> None:
-    """`options` that a line takes go to the lines."""
-    line = {key: options.pop(key) for key in ("linestyle", "markersize") if key in options}
-    handles = [Line2D([], [], **look(index) | line) for index in range(len(rows))]
+def legend(
+    figure: Figure, looks: list[dict[str, Any]], labels: list[str], where: str, **options: Any
+) -> None:
+    handles = [Line2D([], [], **each) for each in looks]
     figure.legend(handles, labels, loc=f"outside {where}", **options)  # type: ignore[call-overload]
 
 

@@ -31,6 +31,13 @@ class Row:
     def orders(self) -> frozenset[Any]:
         return frozenset(run.order for run in self.runs)
 
+    @property
+    def other_curves(self) -> dict[str, np.ndarray]:
+        """(runs, stages) for each of the other scores that all of its runs have."""
+        curves = [run.result.other_curves() if run.result else {} for run in self.runs]
+        shared = [name for name in curves[0] if all(name in each for each in curves)]
+        return {name: np.array([each[name] for each in curves], float) for name in shared}
+
     def values(self, of: Callable[[Run], Any]) -> np.ndarray:
         """The runs along the first axis; NaN for what is undefined."""
         return np.array([of(run) for run in self.runs], float)

@@ -30,7 +30,8 @@ def published(run: Run) -> Published | None:
         return None
     from cambium.data.view import NAMED_VIEWS, View
 
-    view = View().model_dump(mode="json") | s["view"]
+    # Results that do not mention colour profiles come from a release that ignored them.
+    view = View(colour_profiles=False).model_dump(mode="json") | s["view"]
     for table in _tables():
         figures = table.get(dataset, {}).get(run.method)
         if (

@@ -136,5 +136,7 @@ def _stages(sizes: list[int]) -> str:
 
 def _view(view: dict[str, Any]) -> str:
     """Fields that earlier releases lacked count only where they are set."""
-    later = {"border": 0, "grey": False, "shift": None, "jitter": False}
-    return json.dumps(later | view, sort_keys=True)
+    later = {"border": 0, "grey": False, "shift": None, "jitter": False, "pixel_range": None}
+    # The choice is left open only if no training image has a colour profile.
+    profiles = {"colour_profiles": bool(view.get("colour_profiles"))}
+    return json.dumps(later | view | profiles, sort_keys=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cambium.experiments.results import FROZEN_BASELINE
 from cambium.report.comparison.grouping import Comparison, Row
 from cambium.report.comparison.published import published
 from cambium.store.spreadsheets import as_csv
@@ -75,6 +76,15 @@ class Table:
             columns.append(Column("Published", fields, cells))
             sources = "; ".join(dict.fromkeys(each.source for each in found if each))
             notes.append(f"Published: average / final with the authors' settings, from {sources}.")
+        others = list(dict.fromkeys(name for row in rows for name in row.other_curves))
+        for name in sorted(others, key=lambda name: name == FROZEN_BASELINE):
+            columns.append(_other_score(name, rows))
+            source = (
+                "simplecil on the row's backbone, preprocessing and stages, without training"
+                if name == FROZEN_BASELINE
+                else "another score that the same runs give"
+            )
+            notes.append(f"{name}: average / final of {source}.")
         return cls(comparison.title, columns, notes)
 
     @property
@@ -123,6 +133,21 @@ def _ranked(name: str, rows: list[Row]) -> Column:
         _spread(each, "", places.get(mean, 0)) for each, mean in zip(values, means, strict=True)
     ]
     return Column(name, (name.lower(), f"{name.lower()}_deviation"), cells)
+
+
+def _other_score(name: str, rows: list[Row]) -> Column:
+    """It is not ranked, since some of these scores are not comparable with a prediction."""
+    cells = []
+    for row in rows:
+        if (curves := row.other_curves.get(name)) is None:
+            cells.append(Cell(NONE, (None,) * 4))
+            continue
+        averages = np.ma.masked_invalid(curves).mean(1).filled(np.nan)
+        average, final = _spread(averages, ""), _spread(curves[:, -1], "")
+        cells.append(Cell(f"{average.text} / {final.text}", average.values + final.values))
+    stem = re.sub(r"\W+", "_", name).strip("_")
+    endings = ("average", "average_deviation", "final", "final_deviation")
+    return Column(name, tuple(f"{stem}_{ending}" for ending in endings), cells)
 
 
 def _paired(name: str, rows: list[Row], baseline: Row) -> Column:
