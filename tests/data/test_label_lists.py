@@ -28,6 +28,7 @@ def read(tmp_path):
     "content",
     [
         "dog,1\ncat,0\neel,2",
+        "```csv\nid,name,count\n0, cat ,10\n1,dog,12\n2,eel,9\n```",
         "dog 1\ncat 0\neel 2",
         "dog: 1\ncat: 0\neel: 2",
         "dog, 1\ncat, 0\neel, 2",
@@ -101,6 +102,10 @@ def test_names_that_only_resemble_a_layout_stay_whole(labels, read):
         ("0 cat\n2 dog\n3 eel", "0, 2, 3 do not count the outputs"),
         ("0,cat,pet\n1,eel,fish", "unclear which column has the names: 'cat', 'pet'"),
         ("name,photos\ncat,2\ndog,1", "whether the column 'photos' numbers"),
+        ("0 cat\ndog\n2 eel", "'dog' has none"),
+        ("cat,0\ndog,1\neel", "'eel' has none"),
+        ("id,name,count\n0,,10\n1,,12", "unclear which column"),
+        ('"big\ndog",1\ncat,0', "not closed"),
         ("0,cat,1\n1,dog,0", "Several columns"),
         ("0,cat\n1,milk,1L", "more cells"),
         ("cat\ndog\ncat", "'cat' more than once"),

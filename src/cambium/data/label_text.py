@@ -15,6 +15,10 @@ NUMBER = re.compile(r"[-+]?\d[\d.,]*\s?%?")
 NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})(?: ?[:=] ?|[.)] | - | )(?P<name>.+)")
 NAME_FIRST = re.compile(r"(?P<name>.+?)(?: ?[:=] ?| - | )(?P<number>\d{1,9})")
 QUOTED = re.compile(r"""(["'])(.*)\1,?""")
+OPEN_QUOTE = re.compile(r'(^|[,;|\t])"[^"]*$')
+DECORATION = re.compile(r"sep=.|```\w*")  # Excel's hint, and Markdown's fence.
+# A row of a numbered list or table, in the forms that a name alone would hardly have.
+NUMBERED_ROW = re.compile(r"(\d{1,9})[,;:| ]\D.*|.*\D[,;|](\d{1,9})")
 # Headings as `names.outline` spells them. Earlier names are preferred to later ones.
 NAME_HEADINGS = (
     *("classname", "labelname", "displayname", "categoryname", "name"),
@@ -28,14 +32,16 @@ Row = Sequence[str]
 def names_in_text(text: str) -> list[str]:
     """Return the names in the order of their numbers, or else in the order of their lines."""
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(DELIMITERS + ' "\xa0')]
-    if lines and re.fullmatch("sep=.", lines[0]):  # Excel's hint.
-        del lines[0]
+    lines = [line for line in lines if not DECORATION.fullmatch(line)]
     names.require_few_enough(len(lines) - MOST_HEADING_LINES)
+    for line in lines:
+        if line.count('"') % 2 and OPEN_QUOTE.search(line):
+            raise CambiumError(f"A quote in {line[:40]!r} is not closed. Keep a name on one line.")
     for delimiter in DELIMITERS:
         if labels := _from_table(lines, delimiter):
             return labels
     lines = [names.tidy(line) for line in lines]
-    labels = _from_numbered_lines(lines) or lines
+    labels = _from_numbered_lines(lines) or _from_plain_lines(lines)
     return [_unquoted(label) for label in _without_synsets(labels)]
 
 
@@ -52,6 +58,9 @@ def _from_table(lines: list[str], delimiter: str) -> list[str] | None:
     # In `0,Milk, 1L` only the first comma parts two cells.
     is_tight = all(re.search(re.escape(delimiter) + "(?! )", line) for line in body)
     rows = [_cells(line, delimiter, join_spaced=is_tight and delimiter == ",") for line in body]
+    if len(set(map(len, rows))) > 1:  # Stray spaces may have joined cells that belong apart.
+        split_rows = [_cells(line, delimiter, join_spaced=False) for line in body]
+        rows = split_rows if len(set(map(len, split_rows))) == 1 else rows
     if len(lines) == 1:
         return [cell for cell in rows[0] if cell]
     # pandas heads a series with `,0`, which is not the row of output 0.
@@ -141,11 +150,17 @@ def _name_column(columns: dict[int, Row], headings: dict[int, str]) -> Row:
         for place, cells in filled.items():
             if headings.get(place) == heading and (place in worded or "name" in heading):
                 return cells
-    candidates = list((worded or filled).values())
+    # Numbers can be names, but not in a column whose heading says otherwise, such as `count`.
+    unheaded = [
+        cells
+        for place, cells in filled.items()
+        if not headings.get(place) or is_name_heading(headings[place])
+    ]
+    candidates = list(worded.values()) or unheaded
     if len(candidates) != 1:
         first_row = some([repr(cells[0]) for cells in candidates])
         raise CambiumError(
-            f"It is unclear which column has the names: {first_row or 'all are empty'}. Add a "
+            f"It is unclear which column has the names: {first_row or 'none seems to'}. Add a "
             "header that calls it `name`, or put names that contain the separator in double quotes."
         )
     return candidates[0]
@@ -166,6 +181,17 @@ def _from_numbered_lines(lines: list[str]) -> list[str] | None:
         if "0" in numbers or _counts_from(0, numbers) or _counts_from(1, numbers):
             return [rows[row]["name"] for row in _order_of(numbers)]
     return None
+
+
+def _from_plain_lines(lines: list[str]) -> list[str]:
+    """Return the lines as names, unless they are a numbered list with a faulty line."""
+    matches = [NUMBERED_ROW.fullmatch(line) for line in lines]
+    numbers = [match[1] or match[2] for match in matches if match]
+    is_mostly_numbered = 2 * len(numbers) > len(lines) > len(numbers)
+    if is_mostly_numbered and all(int(number) <= len(lines) for number in numbers):
+        line = lines[matches.index(None)]
+        raise CambiumError(f"Most lines have an output's number, but {line[:40]!r} has none.")
+    return lines
 
 
 def _counts_from(first: int, numbers: Row) -> bool:
