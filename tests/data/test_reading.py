@@ -39,8 +39,8 @@ def test_labels_are_matched_by_name_across_splits(tmp_path, train, test):
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    write_images(tmp_path, "bus/1.png", "train/1.png", "test/1.png")
-    assert read(tmp_path).train.classes == ("bus", "test", "train")
+    write_images(tmp_path, "bus/1.png", "train/1.png", "test tube/1.png")
+    assert read(tmp_path).train.classes == ("bus", "test tube", "train")
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_a_table_may_hold_the_split(tmp_path):
         (b"path,label\n1.png,a\n2.png,\n", "line 3: the label is empty"),
         (b"path,label\n1.png,red, big\n", "line 2: more than 2 cells"),
         (b'path,label\n1.png,"a\n2.png,b\n', "line 3"),
-        (b"path,label,split\n1.png,a,dev\n", "not 'dev'"),
+        (b"path,label,split\n1.png,a,spare\n", "not 'spare'"),
         (b"path,label,label\n1.png,a,b\n", "two columns"),
         (b"one,two\n3,4\n", "needs a header"),
         (b"path,label\n", "no training images"),

@@ -15,10 +15,11 @@ import cambium
 from cambium.data import folders
 from cambium.data.decoding import decode
 from cambium.data.domains import read_domains
+from cambium.data.listing import DISK
 from cambium.data.reading import read
 
 pillow_heif.register_heif_opener()
-NAMES = ["Crème brûlée", "red, big", "007", "7"]
+NAMES = ["Crème brûlée", "red, big", "007", "8"]
 
 
 def savers():
@@ -93,9 +94,9 @@ def test_links_bring_in_no_other_split_and_no_folder_twice(tmp_path):
 
 def test_the_root_of_a_drive_is_searched_like_any_folder(tmp_path, monkeypatch):
     write_images(tmp_path, "1.png")
-    listed = folders._visible(tmp_path)
-    monkeypatch.setattr(folders, "_visible", lambda folder: listed)
-    assert list(folders.image_files(tmp_path.anchor)) == [str(tmp_path / "1.png")]
+    listed = DISK.entries(str(tmp_path))
+    monkeypatch.setattr(DISK, "entries", lambda folder: listed)
+    assert list(folders.image_files(tmp_path.anchor)) == [tmp_path.anchor + "1.png"]
 
 
 def test_domains_pass_through_an_archives_level_too(tmp_path):
@@ -103,11 +104,10 @@ def test_domains_pass_through_an_archives_level_too(tmp_path):
     assert read_domains(tmp_path / "pacs").train.classes == ("art/dog", "photo/dog")
 
 
-def test_what_is_passed_over_or_joined_is_named(tmp_path, caplog):
-    write_images(tmp_path, "fruit/apple/1.png", "fruit/pear/2.png", "milk/3.png", "milk/4.dng")
-    assert label_names(read(tmp_path).train) == ["fruit", "fruit", "milk"]
-    assert f"not used: {Path('milk/4.dng')} in" in caplog.text
-    assert "with all the folders in them: fruit in" in caplog.text
+def test_what_is_passed_over_is_named(tmp_path, capsys):
+    write_images(tmp_path, "fruit/2023/1.png", "fruit/2024/2.png", "milk/3.png", "milk/4.dng")
+    assert label_names(read(tmp_path, shown=True).train) == ["fruit", "fruit", "milk"]
+    assert f"1 file without an image's extension ({Path('milk/4.dng')})" in capsys.readouterr().err
 
 
 def test_one_class_with_folders_of_its_own_is_not_taken_for_an_archives_level(tmp_path):

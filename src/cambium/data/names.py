@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -9,6 +10,7 @@ from cambium.errors import CambiumError
 
 MOST_CLASSES = 100_000
 SURROGATE = re.compile("[\ud800-\udfff]")
+WHOLE_NUMBER = re.compile(r"(-?)([0-9]+)(\.0+)?")
 
 
 def tidy(name: str) -> str:
@@ -56,3 +58,36 @@ def require_distinct(names: Iterable[str]) -> None:
                 f"The class names {other!r} and {name!r} differ only in letter case. "
                 "Spell them alike if they are one class, or rename one if they are two."
             )
+
+
+def whole_number(name: str) -> str | None:
+    """Return the plainest spelling of a whole number: `7` for `007` or `7.0`, and else None."""
+    match = WHOLE_NUMBER.fullmatch(name)
+    return match[1] + (match[2].lstrip("0") or "0") if match else None
+
+
+def require_one_spelling(new: Iterable[str], known: Iterable[str] = ()) -> None:
+    """Refuse a new class name that is the same number as another name, such as `007` beside `7`.
+
+    Names among `known` always pass, since a stored model may hold both spellings.
+    """
+    known_names = dict.fromkeys(known)
+    spellings = {whole_number(name): name for name in known_names}
+    for name in new:
+        number = whole_number(name)
+        if number is None or name in known_names:
+            continue
+        other = spellings.setdefault(number, name)
+        if other != name:
+            raise CambiumError(
+                f"The class names {other!r} and {name!r} are the same number. Spell them alike if "
+                "they are one class. If they are two, give --literal-labels (in Python, "
+                "literal_labels=True)."
+            )
+
+
+def distinct_class_names(classes: Iterable[object]) -> list[str]:
+    """Add its number to a name that several classes have, as ImageNet's two cranes do."""
+    named = [str(name) for name in classes]
+    counts = Counter(map(key, named))
+    return [f"{name} ({row})" if counts[key(name)] > 1 else name for row, name in enumerate(named)]

@@ -1,19 +1,27 @@
-"""Images that a program already holds: arrays, PIL images, lists of paths and torch datasets."""
+"""Images that a program already holds: arrays, PIL images, paths, open files and torch datasets."""
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from cambium.data.decoding import as_arrays, as_file
-from cambium.data.folders import image_files
+from cambium.data.archives import is_archive, open_archive
+from cambium.data.decoding import as_arrays
 from cambium.data.images import ImageSet
+from cambium.data.layouts.base import Choices
+from cambium.data.layouts.tree import SHARD_SUFFIXES
+from cambium.data.listing import Document, Folder
+from cambium.data.names import distinct_class_names
 from cambium.data.sources import ArraySource, Source
-from cambium.errors import CambiumError
+from cambium.data.spool import Spool
+from cambium.data.tables.columns import choose_path_column
+from cambium.data.tables.frames import as_table, read_shard
+from cambium.data.tables.table import Table
+from cambium.data.values import column_values, content_of, is_image_object, source_of
+from cambium.errors import CambiumError, some
 
 
 def read_pair(images: Any, labels: Any, classes: Sequence[str] | None = None) -> ImageSet:
@@ -23,7 +31,8 @@ def read_pair(images: Any, labels: Any, classes: Sequence[str] | None = None) ->
     if (arrays := as_arrays(images)) is not None:
         held = [ArraySource(f"image {row}", pixels) for row, pixels in enumerate(arrays)]
         return _labelled(held, labels, classes)
-    return _labelled([_source(row, image) for row, image in enumerate(images)], labels, classes)
+    sources = [source_of(image, f"image {row}") for row, image in enumerate(column_values(images))]
+    return _labelled(sources, labels, classes)
 
 
 def read_dataset(dataset: Any) -> ImageSet:
@@ -44,7 +53,7 @@ def read_dataset(dataset: Any) -> ImageSet:
         return found[0], found[1]
 
     def content(row: int) -> bytes:
-        return _content(item(row)[0])
+        return content_of(item(row)[0])
 
     sources = [Source(f"item {row}", partial(content, row)) for row in range(len(dataset))]
     renumbered = getattr(base, "target_transform", None) is not None
@@ -53,18 +62,18 @@ def read_dataset(dataset: Any) -> ImageSet:
 
 
 def read_unlabelled(inputs: Any) -> ImageSet:
-    """One image or several. Folders are searched recursively."""
+    """Read one image or several. Folders and archives are searched at every depth."""
     if isinstance(inputs, ImageSet):
         return inputs
-    sources: list[Source] = []
-    for row, image in enumerate([inputs] if _is_one_image(inputs) else inputs):
-        if isinstance(image, str | os.PathLike) and os.path.isdir(image):
-            if not (files := list(image_files(os.fspath(image)))):
-                raise CambiumError(f"There are no images in {image}.")
-            sources += map(Source.file, files)
-        else:
-            sources.append(_source(row, image))
-    return ImageSet.unlabelled(sources)
+    if (table := as_table(inputs)) is not None:
+        return ImageSet.unlabelled(_table_images(table))
+    if isinstance(inputs, Mapping) and not is_image_object(inputs):
+        keys = some(list(map(repr, inputs)))
+        raise CambiumError(f"Give the images themselves, not a mapping. Its keys are {keys}.")
+    images = [inputs] if _is_one_image(inputs) else column_values(inputs)
+    return ImageSet.unlabelled(
+        [source for row, image in enumerate(images) for source in _sources(row, image)]
+    )
 
 
 def _is_one_image(inputs: Any) -> bool:
@@ -72,20 +81,48 @@ def _is_one_image(inputs: Any) -> bool:
     shape: Sequence[int] = getattr(inputs, "shape", ())
     if len(shape) == 3:
         return shape[2] in (1, 3, 4) or (shape[0] == 3 and not isinstance(inputs, np.ndarray))
-    single = isinstance(inputs, str | bytes | os.PathLike | Image.Image)
-    return single or len(shape) == 2 or not hasattr(inputs, "__iter__")
+    if len(shape) > 3:
+        return False
+    is_path = isinstance(inputs, str | os.PathLike)
+    return is_path or is_image_object(inputs) or not hasattr(inputs, "__iter__")
 
 
-def _source(row: int, image: Any) -> Source:
-    if isinstance(image, str | os.PathLike):
-        return Source.file(os.fspath(image))
-    return Source(f"image {row}", partial(_content, image))
+def _sources(row: int, image: Any) -> Iterator[Source]:
+    path = os.fspath(image) if isinstance(image, str | os.PathLike) else ""
+    if os.path.isdir(path):
+        yield from _folder_images(Folder(path))
+    elif is_archive(path) and os.path.isfile(path):
+        yield from _folder_images(open_archive(path))
+    elif path.lower().endswith(SHARD_SUFFIXES) and os.path.isfile(path):
+        folder, name = os.path.split(path)
+        yield from _table_images(read_shard(Document(Folder(folder), name), Spool()))
+    else:
+        yield source_of(image, f"image {row}")
 
 
-def _content(image: Any) -> bytes:
-    if isinstance(image, str | os.PathLike):
-        return Source.file(os.fspath(image)).read()
-    return image if isinstance(image, bytes) else as_file(image)
+def _folder_images(folder: Folder) -> list[Source]:
+    try:
+        paths = folder.all_image_paths()
+    except OSError as error:
+        raise CambiumError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if not paths:
+        raise CambiumError(f"There are no images in {folder}.")
+    return list(map(folder.storage.source, paths))
+
+
+def _table_images(table: Table) -> list[Source]:
+    if not len(table):
+        return []
+    try:
+        column = choose_path_column(table, Choices(), os.path.isfile)
+    except CambiumError:
+        column = None
+    if column is None:
+        raise CambiumError(
+            f"Cannot tell which column of {table.name} has the images, or their paths from the "
+            f"current folder. Give that column itself: {some(list(map(repr, table.columns)))}."
+        )
+    return [source_of(cell, table.place(row)) for row, cell in enumerate(table.columns[column])]
 
 
 def _labelled(sources: Sequence[Source], labels: Any, classes: Sequence[str] | None) -> ImageSet:
@@ -95,7 +132,7 @@ def _labelled(sources: Sequence[Source], labels: Any, classes: Sequence[str] | N
         raise CambiumError(f"There are {len(sources)} images and {len(labels)} labels.")
     if isinstance(labels, np.ndarray) and labels.ndim == 1:
         labels = labels.tolist()
-    values = [_label(row, label) for row, label in enumerate(labels)]
+    values = [_label(row, label) for row, label in enumerate(column_values(labels))]
     numbers = [value for value in values if isinstance(value, int)]
     if len(numbers) < len(values):
         return ImageSet.from_names(sources, [str(value) for value in values])
@@ -105,11 +142,7 @@ def _labelled(sources: Sequence[Source], labels: Any, classes: Sequence[str] | N
         raise CambiumError(
             f"Labels span {min(numbers)}..{max(numbers)}: not {len(classes)} classes."
         )
-    named = [str(name) for name in classes]
-    if len(set(named)) < len(named):  # ImageNet has two classes called "crane"
-        named = [
-            f"{name} ({row})" if named.count(name) > 1 else name for row, name in enumerate(named)
-        ]
+    named = distinct_class_names(classes)
     return ImageSet.from_names(sources, [named[number] for number in numbers], named)
 
 

@@ -1,16 +1,11 @@
-"""Training and test images, and the names that people give them."""
+"""Training and test images."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from cambium.data.images import ImageSet
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-}
-
+Split = Literal["train", "val", "test"]
 Part = TypeVar("Part")
 
 
@@ -19,6 +14,6 @@ class Splits(NamedTuple):
     test: ImageSet | None = None
 
 
-def for_testing(splits: Mapping[str, Part]) -> Part | None:
-    """`val` stands in where there is no `test`."""
+def for_testing(splits: Mapping[Split, Part]) -> Part | None:
+    """Return the test split, or the validation split where there is none."""
     return splits.get("test", splits.get("val"))

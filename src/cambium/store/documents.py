@@ -16,18 +16,26 @@ def read_bytes(path: Path, kind: str = "such a file", limit: int = 16 * GIB) -> 
     size = path.stat().st_size
     if not path.is_file():  # a pipe or a device may never end
         raise CambiumError(f"{path} is not a plain file.")
-    if size > limit:
-        raise CambiumError(f"{path} is larger than the limit for {kind}, {_in_units(limit)}.")
+    require_within_limit(path, size, kind, limit)
     return path.read_bytes()
 
 
+def require_within_limit(name: str | Path, size: int, kind: str, limit: int) -> None:
+    if size > limit:
+        raise CambiumError(f"{name} is larger than the limit for {kind}, {_in_units(limit)}.")
+
+
 def read_text(path: Path, kind: str, limit: int) -> str:
-    """With a byte-order mark or without. Line ends stay as they are."""
+    return as_text(read_bytes(path, kind, limit), path)
+
+
+def as_text(content: bytes, name: str | Path) -> str:
+    """Decode UTF-8, with a byte-order mark or without. Line ends stay as they are."""
     try:
-        return read_bytes(path, kind, limit).decode("utf-8-sig")
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise CambiumError(
-            f"{path} is not UTF-8 text. Save it as UTF-8; a spreadsheet calls that 'CSV UTF-8'."
+            f"{name} is not UTF-8 text. Save it as UTF-8; a spreadsheet calls that 'CSV UTF-8'."
         ) from None
 
 

@@ -1,0 +1,186 @@
+"""Zip and tar archives, read as folders. No member is ever written under its own name."""
+
+import io
+import lzma
+import os
+import tarfile
+import threading
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, NamedTuple
+
+from cambium.data.listing import Folder, is_hidden
+from cambium.data.sources import Source
+from cambium.data.spool import Spool
+from cambium.errors import CambiumError
+from cambium.store.documents import GIB, MIB, require_within_limit
+
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+MOST_MEMBERS = 5_000_000
+MOST_LEVELS = 100
+MEMBER_LIMIT = 2 * GIB
+# Photos hardly compress, and bitmaps tenfold. Archives that unpack to less than 1 GiB always pass.
+MOST_EXPANSION = 200
+
+
+def is_archive(path: str) -> bool:
+    return path.lower().endswith((".zip", *TAR_SUFFIXES))
+
+
+def open_archive(path: str) -> Folder:
+    archive = Archive(os.path.normpath(path))
+    with _naming_damage(f"{path} cannot be read as an archive: "):
+        if zipfile.is_zipfile(path) and not path.lower().endswith(".tar"):
+            _add_zip_members(archive)
+        elif path.lower().endswith(".zip") and not tarfile.is_tarfile(path):
+            raise zipfile.BadZipFile("it is incomplete, or not a zip file")
+        else:
+            _add_tar_members(archive)
+    return Folder(archive.path, archive)
+
+
+class Member(NamedTuple):
+    size: int
+    fetch: Callable[[], bytes]
+
+
+class Archive:
+    """The `Storage` of an archive's members, whose paths begin with the archive's own."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.members: dict[str, Member] = {}
+        self._folders: dict[str, set[str]] = defaultdict(set)
+        self._files: dict[str, set[str]] = defaultdict(set)
+        self._count = 0
+        self._room = max(GIB, MOST_EXPANSION * os.path.getsize(path))
+
+    def admit(self, name: str, size: int) -> str | None:
+        """Check a member against the limits. Return its path, or None if it is hidden."""
+        self._count += 1
+        self._room -= size
+        if self._count > MOST_MEMBERS:
+            raise CambiumError(f"{self.path} has more than the limit of {MOST_MEMBERS:,} files.")
+        if self._room < 0:
+            raise CambiumError(
+                f"{self.path} unpacks to more than the limit of {MOST_EXPANSION} times its size."
+            )
+        require_within_limit(f"{name} in {self.path}", size, "a file in an archive", MEMBER_LIMIT)
+        parts = _parts(name)
+        if ".." in parts:
+            raise CambiumError(f"{self.path} has a file outside its own folder: {name!r}.")
+        if len(parts) > MOST_LEVELS:
+            raise CambiumError(f"{self.path} has more than the limit of {MOST_LEVELS} levels.")
+        return None if not parts or any(map(is_hidden, parts)) else self.path_of(name)
+
+    def path_of(self, name: str) -> str:
+        return os.sep.join([self.path, *_parts(name)])
+
+    def add(self, path: str, member: Member) -> None:
+        self.members[path] = member
+        folder, _, name = path.rpartition(os.sep)
+        self._files[folder].add(name)
+        while folder != self.path:
+            folder, _, name = folder.rpartition(os.sep)
+            self._folders[folder].add(name)
+
+    def entries(self, path: str) -> tuple[list[str], list[str]]:
+        return list(self._folders.get(path, ())), list(self._files.get(path, ()))
+
+    def real_path(self, path: str) -> str:
+        return path
+
+    def is_file(self, path: str) -> bool:
+        return os.path.normpath(path) in self.members
+
+    def size(self, path: str) -> int:
+        return self._member(path).size
+
+    def open(self, path: str) -> IO[bytes]:
+        with _naming_damage(f"Cannot read {path}: "):
+            return io.BytesIO(self._member(path).fetch())
+
+    def source(self, path: str) -> Source:
+        return Source(path, partial(self._fetch, path))
+
+    def _fetch(self, path: str) -> bytes:
+        with _naming_damage(""):
+            return self._member(path).fetch()
+
+    def _member(self, path: str) -> Member:
+        if not self.is_file(path):
+            raise CambiumError("there is no such file in the archive")
+        return self.members[os.path.normpath(path)]
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+@contextmanager
+def _naming_damage(prefix: str) -> Iterator[None]:
+    damage = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
+    try:
+        yield
+    except (*damage, NotImplementedError, ValueError) as error:
+        raise CambiumError(prefix + str(error).splitlines()[0].rstrip(":")) from error
+
+
+def _add_zip_members(archive: Archive) -> None:
+    """A zip file is read in place."""
+    file = zipfile.ZipFile(archive.path)
+    lock = threading.Lock()  # ZipFile counts its open members without one
+
+    def fetch(info: zipfile.ZipInfo) -> bytes:
+        with lock, file.open(info) as member:
+            return member.read(info.file_size + 1)  # without a size, it would unpack any amount
+
+    for info in file.infolist():
+        if info.flag_bits & 0x1:
+            raise CambiumError(f"{archive.path} needs a password. Unpack it, and give the folder.")
+        name = _zip_name(info)
+        path = archive.admit(name, info.file_size)
+        if path and not name.endswith(("/", "\\")):
+            archive.add(path, Member(info.file_size, partial(fetch, info)))
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """Return a member's name. macOS writes UTF-8 without setting the flag that says so."""
+    if info.flag_bits & 0x800:
+        return info.filename
+    try:
+        return info.filename.encode("cp437").decode()
+    except UnicodeError:
+        return info.filename
+
+
+def _add_tar_members(archive: Archive) -> None:
+    """A compressed tar file can only be read from its start, so members are copied to a spool."""
+    spool = Spool()
+    with tarfile.open(archive.path) as file:
+        for info in file:
+            path = archive.admit(info.name, info.size)
+            if path is None:
+                continue
+            if info.isfile() and (content := file.extractfile(info)):
+                fetch = spool.add(iter(partial(content.read, MIB), b""))
+                archive.add(path, Member(info.size, fetch))
+            elif info.islnk() or info.issym():
+                start = os.path.dirname(path) if info.issym() else archive.path
+                archive.add(path, _link(archive, os.path.join(start, info.linkname)))
+
+
+def _link(archive: Archive, target: str) -> Member:
+    """A link leads to another member or nowhere, and never to the disk."""
+
+    def fetch() -> bytes:
+        member = archive.members.get(os.path.normpath(target))
+        if member is None or not member.size:
+            raise CambiumError("it is a link to no file in the archive")
+        return member.fetch()
+
+    return Member(0, fetch)

@@ -1,0 +1,77 @@
+"""The layouts of labelled images in folders, archives and files.
+
+To add a layout, write a function that takes a `Tree` and the user's `Choices` and returns a
+`Reading`, or None if the folder is not of its kind. Then list it in `LAYOUTS`.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from cambium.data.archives import is_archive, open_archive
+from cambium.data.decoding import is_image_name
+from cambium.data.layouts import coco, table_files, yolo
+from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.class_folders import read_class_folders
+from cambium.data.layouts.tree import SHARD_SUFFIXES, Tree
+from cambium.data.listing import Document, Folder
+from cambium.data.tables.records import parse_json
+from cambium.errors import CambiumError
+
+Layout = Callable[[Tree, Choices], Reading | None]
+
+LAYOUTS: tuple[Layout, ...] = (
+    yolo.read_yolo,
+    coco.read_coco,
+    table_files.read_shards,
+    table_files.read_tables,
+)
+"""These are tried in order. A folder that is none of them holds class folders."""
+
+
+def read_path(path: Path, choices: Choices) -> Reading:
+    if path.is_dir():
+        return read_folder(Folder(path), choices)
+    if not path.is_file():  # a pipe or a device may never end
+        raise CambiumError(f"{path} is not a plain file.")
+    if is_archive(path.name):
+        return read_folder(open_archive(os.fspath(path)), choices)
+    return read_file(Document(Folder(path.parent), path.name), choices)
+
+
+def read_folder(folder: Folder, choices: Choices) -> Reading:
+    tree = Tree(folder)
+    # A level asks for class folders, though a table beside them may still mark test rows.
+    layouts = LAYOUTS if choices.given.class_level is None else (table_files.read_tables,)
+    for layout in layouts:
+        if reading := layout(tree, choices):
+            return reading
+    return read_class_folders(tree, choices)
+
+
+def read_file(document: Document, choices: Choices) -> Reading:
+    """Read a file of labels that the user gave instead of its folder."""
+    if is_image_name(document.name):
+        raise CambiumError(
+            f"{document} is one image, without a label. Give a folder with a folder for each class."
+        )
+    if yolo.names_classes(document):
+        if reading := yolo.read_yolo(Tree(table_files.images_folder(document)), choices, document):
+            return reading
+        if document.suffix != ".txt":
+            raise CambiumError(f"No images with YOLO's labels were found beside {document}.")
+    if document.suffix == ".json" and coco.is_coco(content := parse_json(document)):
+        return coco.read_coco_file(document, content, table_files.locator_for(document))
+    if document.suffix not in (*table_files.SUFFIXES, *SHARD_SUFFIXES) and not _is_text(document):
+        raise CambiumError(
+            f"{document} is in an unsupported format. Cambium reads folders, zip and tar archives, "
+            "tables (CSV, text, JSON, Parquet), COCO, YOLO and Synbols files. Save a spreadsheet "
+            "as CSV, and unpack other archives."
+        )
+    return table_files.read_table_file(document, choices)
+
+
+def _is_text(document: Document) -> bool:
+    with document.open() as file:
+        start = file.read(4096)
+    return b"\0" not in start and "\ufffd" not in start.decode(errors="replace")[:-1]

@@ -1,0 +1,62 @@
+"""What every layout's reader is given, and what it returns."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from cambium.data.read_options import ReadOptions
+from cambium.data.sources import Source
+from cambium.data.splits import Split
+from cambium.errors import counted, some
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user and the model have said about how to read the data."""
+
+    given: ReadOptions = field(default_factory=ReadOptions)
+    """These must fit the data."""
+    remembered: ReadOptions = field(default_factory=ReadOptions)
+    """These count only where they fit."""
+    known_classes: Collection[str] = ()
+
+    @property
+    def literal_labels(self) -> bool:
+        if self.given.literal_labels is None:
+            return bool(self.remembered.literal_labels)
+        return self.given.literal_labels
+
+
+@dataclass
+class Examples:
+    sources: list[Source] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Reading:
+    """The labelled images that a reader found, and what it passed over."""
+
+    layout: str
+    """A phrase for the user, such as "class folders"."""
+    options: Collection[str] = ()
+    """The fields of `ReadOptions` that apply to this layout."""
+    noun: str = "photo"
+    splits: dict[Split, Examples] = field(default_factory=lambda: defaultdict(Examples))
+    class_order: Sequence[str] = ()
+    """The order that the data gives its classes, if it gives one."""
+    left_out: list[str] = field(default_factory=list)
+
+    def add(self, split: Split, source: Source, label: str) -> None:
+        self.splits[split].sources.append(source)
+        self.splits[split].labels.append(label)
+
+    def leave_out(self, count: int, noun: str, reason: str, names: Iterable[str] = ()) -> None:
+        if count:
+            listed = some(list(names), 3)
+            phrase = f"{counted_things(count, noun)} {reason}".strip()
+            self.left_out.append(f"{phrase} ({listed})" if listed else phrase)
+
+
+def counted_things(count: int, noun: str) -> str:
+    return f"{count} boxes" if noun == "box" and count != 1 else counted(count, noun)

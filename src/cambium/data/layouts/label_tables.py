@@ -1,0 +1,231 @@
+"""Tables that label images: beside them in a folder, alone, or in a program's memory."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cambium.data import names
+from cambium.data.decoding import is_image_name
+from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.boxes import Box, Photo, add_boxes
+from cambium.data.listing import Folder
+from cambium.data.names import distinct_class_names
+from cambium.data.read_options import flag
+from cambium.data.sources import Source
+from cambium.data.splits import Split
+from cambium.data.tables.columns import (
+    BOX_HEADINGS,
+    Columns,
+    choose_columns,
+    choose_path_column,
+    unclear_labels,
+)
+from cambium.data.tables.labels import read_labels
+from cambium.data.tables.locating import URL, Locator
+from cambium.data.tables.table import HEADINGS, Table
+from cambium.errors import CambiumError, some
+
+OPTIONS = ("path_column", "label_column", "split_column")
+
+
+@dataclass(eq=False)
+class Sheet:
+    """A table whose rows are images."""
+
+    table: Table
+    columns: Columns
+    start: Folder
+    """Where its relative paths begin."""
+    locator: Locator
+    split: Split | None
+    """The split that its name or place gives to rows that have none of their own."""
+
+    @cached_property
+    def images(self) -> list[str | Source]:
+        """Each row's image or its path. A missing file keeps its path, to be reported later."""
+        images: list[str | Source] = []
+        searched: dict[str, str] = {}
+        for row, cell in enumerate(self.table.columns[self.columns.path]):
+            if isinstance(cell, Source):
+                images.append(cell)
+                continue
+            place = self.table.place
+            if cell == "" or not isinstance(cell, str):
+                raise CambiumError(
+                    f"{place(row)}: the path is {'empty' if cell == '' else 'not text'}."
+                )
+            if "\n" in cell:
+                raise CambiumError(f"{place(row)}: a quote above it is not closed.")
+            written = self.locator.as_written(cell, self.start)
+            path = self.locator.find(cell, self.start, self.columns.splits[row] or self.split)
+            if path and path != written and searched.setdefault(path, cell) != cell:
+                raise CambiumError(
+                    f"{place(row)}: both {searched[path]!r} and {cell!r} would be {path}. "
+                    "Write the paths as they are on this machine."
+                )
+            images.append(path or written)
+        return images
+
+    @cached_property
+    def splits(self) -> list[Split | None]:
+        """Each row's split: by its cell, by the table's name, or by its image's folder."""
+        if self.split or any(self.columns.splits):
+            return [split or self.split for split in self.columns.splits]
+        by_folder = [
+            self.locator.split_of(os.path.dirname(image)) if isinstance(image, str) else None
+            for image in self.images
+        ]
+        return by_folder if "train" in by_folder else self.columns.splits
+
+
+def as_sheet(
+    table: Table, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
+) -> Sheet | None:
+    """Interpret a table, or return None if no column leads to an image."""
+    path = choose_path_column(table, choices, lambda cell: bool(locator.find(cell, start, split)))
+    if path is None:
+        return None
+    return Sheet(table, choose_columns(table, path, choices), start, locator, split)
+
+
+def require_sheet(
+    table: Table, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
+) -> Sheet:
+    """Interpret a table that the user gave, even if its files are missing."""
+    if not len(table):
+        raise CambiumError(f"{table.name} lists no training images.")
+    if sheet := as_sheet(table, start, locator, choices, split):
+        return sheet
+    for column in [*table.headed_as(HEADINGS["path"]), *table.columns]:
+        cells = [cell for cell in table.sample(column) if isinstance(cell, str)]
+        if cells and URL.match(cells[0]):
+            raise CambiumError(
+                f"{table.name} gives addresses such as {cells[0]}, which Cambium does not fetch. "
+                f"Download the images into {start.path or 'the current folder'}."
+            )
+        if any(map(is_image_name, cells)):
+            return Sheet(table, choose_columns(table, column, choices), start, locator, split)
+    where = f"below {locator.searched}" if locator.searched else "from the current folder"
+    raise CambiumError(
+        f"{table.name} needs a header row with the columns 'path' and 'label'. None of its columns "
+        f"({some(list(map(repr, table.columns)), 10)}) leads to an image {where}. Put the images "
+        f"there, or name their column by {flag('path_column')}."
+    )
+
+
+def read_sheets(sheets: Sequence[Sheet], choices: Choices, description: str) -> Reading:
+    """Join the rows of one dataset's tables."""
+    reading = Reading(description, OPTIONS)
+    training = [sheet for sheet in sheets if sheet.split not in ("val", "test")]
+    headings = {sheet.columns.label for sheet in training}
+    held_out = held_out_paths(sheet for sheet in sheets if sheet.split in ("val", "test"))
+    labelled_by: dict[str, tuple[str, Sheet]] = {}
+    unlabelled = 0
+    for sheet in sorted(sheets, key=lambda each: each.split not in ("val", "test")):
+        columns = sheet.columns
+        if (
+            training
+            and sheet.split in ("val", "test")
+            and not (columns.is_certain or (columns.label and columns.label in headings))
+        ):
+            reading.leave_out(len(sheet.table), "row", "without labels", [sheet.table.name])
+            continue
+        if not columns.has_labels:
+            raise unclear_labels(sheet.table, columns)
+        labels = _labels(sheet, choices)
+        unlabelled += labels.count("")
+        boxes = _boxes(sheet, labels)
+        by_photo: dict[tuple[Split, str], list[Box]] = defaultdict(list)
+        for row, (image, label) in enumerate(zip(sheet.images, labels, strict=True)):
+            split = sheet.splits[row] or "train"
+            if not label:
+                continue
+            if isinstance(image, Source):
+                reading.add(split, image, label)
+                continue
+            if held_out and sheet.split not in ("val", "test"):
+                split = held_out.get(os.path.normpath(image), split)
+            if boxes:
+                by_photo[split, image].append(boxes[row])
+            elif len(sheets) == 1 or _is_new(labelled_by, image, label, sheet):
+                reading.add(split, sheet.start.storage.source(image), label)
+        if boxes:
+            source = sheet.start.storage.source
+            add_boxes(
+                reading,
+                (Photo(split, source(path), each) for (split, path), each in by_photo.items()),
+            )
+        if columns.label in sheet.table.class_names:
+            reading.class_order = distinct_class_names(sheet.table.class_names[columns.label])
+    reading.leave_out(unlabelled, "row", "without a label")
+    if len(headings) == 1 and training[0].table.headed:
+        (heading,) = headings
+        reading.layout += (
+            f", labelled by {heading!r}" if heading else ", with a column for each class"
+        )
+    return reading
+
+
+def held_out_paths(sheets: Iterable[Sheet]) -> dict[str, Split]:
+    """Return the paths that tables mark as validation or test data."""
+    return {
+        os.path.normpath(image): split
+        for sheet in sheets
+        for image, split in zip(sheet.images, sheet.splits, strict=True)
+        if isinstance(image, str) and split in ("val", "test")
+    }
+
+
+def _is_new(labelled_by: dict[str, tuple[str, Sheet]], path: str, label: str, sheet: Sheet) -> bool:
+    """Tell whether no other table has listed an image. Refuse tables that contradict each other."""
+    earlier_label, earlier = labelled_by.setdefault(os.path.normpath(path), (label, sheet))
+    if earlier is not sheet and names.key(earlier_label) != names.key(label):
+        raise CambiumError(
+            f"{path} is {earlier_label!r} in {earlier.table.name} and {label!r} in "
+            f"{sheet.table.name}. Give the table that is right, instead of the folder."
+        )
+    return earlier is sheet
+
+
+def _labels(sheet: Sheet, choices: Choices) -> list[str]:
+    """Read the labels. Only test rows and exports that list unlabelled images may lack one."""
+    table, columns = sheet.table, sheet.columns
+    labels = read_labels(table, columns, choices.literal_labels)
+    is_annotated = table.find("annotation_id") is not None  # by Label Studio
+    may_lack = is_annotated or columns.one_hot or columns.label in table.class_names
+    for row, label in enumerate(labels):
+        if "\n" in label and table.lines:
+            raise CambiumError(f"{table.place(row)}: a quote above it is not closed.")
+        if not label and not may_lack and sheet.splits[row] not in ("val", "test"):
+            raise CambiumError(f"{table.place(row)}: the label is empty.")
+    if is_annotated:
+        first: dict[str | Source, str] = {}
+        for row, image in enumerate(sheet.images):
+            if labels[row] and image in first:
+                if first[image] != labels[row]:
+                    raise CambiumError(
+                        f"{table.place(row)}: annotators gave {image} several labels, "
+                        f"{first[image]!r} and {labels[row]!r}. Settle on one, and export again."
+                    )
+            elif labels[row]:
+                first[image] = labels[row]
+    return labels
+
+
+def _boxes(sheet: Sheet, labels: list[str]) -> list[Box]:
+    """Return each row's box, if the table has their corners in pixels."""
+    table = sheet.table
+    headings = table.headed_as(BOX_HEADINGS)
+    if len(headings) != len(BOX_HEADINGS) or table.holds_images(sheet.columns.path):
+        return []
+    boxes = []
+    for row, label in enumerate(labels):
+        try:
+            corners = [float(table.columns[each][row]) if label else 0 for each in headings]
+        except (TypeError, ValueError):
+            raise CambiumError(f"{table.place(row)}: the box's corners are not numbers.") from None
+        boxes.append(Box(label, *corners))
+    relative = all(box.right <= 1.01 and box.bottom <= 1.01 for box in boxes)  # as in Open Images
+    return [box._replace(relative=relative) for box in boxes]

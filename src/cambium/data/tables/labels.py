@@ -1,0 +1,130 @@
+"""The one label of each row. Rows with several are refused, since a photo has one class."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from cambium.data.names import distinct_class_names
+from cambium.data.read_options import flag
+from cambium.data.tables.columns import TRUE, Columns
+from cambium.data.tables.table import Table, as_cell, plain
+from cambium.errors import CambiumError, some
+
+UNLABELLED = ("unlabeled", "unlabelled")  # the column that Roboflow adds
+LONGEST_LIST = 10_000  # characters in a cell that may be a list written out
+
+
+def read_labels(table: Table, columns: Columns, literal: bool) -> list[str]:
+    """Return each row's label, which is empty where it has none."""
+    if columns.label is None:
+        return _from_one_hot(table, columns.one_hot)
+    labels = []
+    parsed: dict[str, list[str]] = {}
+    for row, cell in enumerate(table.columns[columns.label]):
+        if isinstance(cell, str):
+            if cell not in parsed:
+                parsed[cell] = [cell] if literal else _listed_labels(table, row, cell)
+            listed = parsed[cell]
+        else:
+            listed = _listed_labels(table, row, cell)
+        labels.append(_only(table, row, listed))
+    if columns.label in table.class_names:
+        return _named(table, labels, distinct_class_names(table.class_names[columns.label]))
+    if not literal and (joined := _joined_labels(set(labels), columns.label)):
+        row = next(row for row, label in enumerate(labels) if label in joined)
+        raise CambiumError(
+            f"{_several(table, row, joined[labels[row]])} If {labels[row]!r} is the name of one "
+            f"class, give {flag('literal_labels', True)}."
+        )
+    return labels
+
+
+def _several(table: Table, row: int, labels: list[str]) -> str:
+    return (
+        f"{table.place(row)}: one photo has several labels, {some(list(map(repr, labels)))}. "
+        "Cambium learns one class for each photo."
+    )
+
+
+def _only(table: Table, row: int, labels: list[str]) -> str:
+    if len(labels) > 1:
+        raise CambiumError(_several(table, row, labels))
+    return labels[0] if labels else ""
+
+
+def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
+    classes = [heading for heading in headings if plain(heading) not in UNLABELLED]
+    rows = zip(*(table.columns[heading] for heading in classes), strict=True)
+    return [
+        _only(
+            table,
+            row,
+            [name for name, cell in zip(classes, cells, strict=True) if str(cell).lower() in TRUE],
+        )
+        for row, cells in enumerate(rows)
+    ]
+
+
+def _listed_labels(table: Table, row: int, cell: Any) -> list[str]:
+    """Unpack a list, Label Studio's `{"choices": [...]}`, or either of them written as text."""
+    if isinstance(cell, str) and re.match(r"""\[\s*(['"\]{]|\d+\s*[,\]])|\{\s*['"]""", cell):
+        try:
+            cell = ast.literal_eval(cell[:LONGEST_LIST])
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return [cell]
+    if isinstance(cell, dict) and "choices" in cell:
+        cell = cell["choices"]
+    values = list(map(as_cell, cell)) if isinstance(cell, list | tuple | set) else [cell]
+    if any(isinstance(value, dict) and "x" in value for value in values):
+        raise CambiumError(
+            f"{table.place(row)}: the label is a region. Export boxes as COCO or YOLO."
+        )
+    if not all(isinstance(value, str) for value in values):
+        raise CambiumError(f"{table.place(row)}: the label is not a name or a whole number.")
+    return list(dict.fromkeys(values))
+
+
+def _named(table: Table, labels: list[str], class_names: list[str]) -> list[str]:
+    """Replace class numbers by names. Hugging Face marks a hidden label with -1."""
+    names = {"": "", "-1": ""} | {str(number): name for number, name in enumerate(class_names)}
+    for row, label in enumerate(labels):
+        if label not in names:
+            raise CambiumError(f"{table.place(row)}: there is no name for the class {label}.")
+    return [names[label] for label in labels]
+
+
+def _joined_labels(labels: Collection[str], heading: str) -> dict[str, list[str]]:
+    """Return the cells that join several labels, with the parts of each.
+
+    A separator alone shows nothing: `Milk, 1L` and `hot dog` are single classes. The sign of a list
+    is that its parts also occur alone, or at other places in other cells.
+    """
+    for separator in ";|,+& ":
+        parts = {
+            label: [part.strip() for part in label.split(separator) if part.strip()]
+            for label in labels
+        }
+        lists = {label: each for label, each in parts.items() if len(each) > 1}
+        places = defaultdict(set)
+        for each in lists.values():
+            for place, part in enumerate(each):
+                places[part].add(place)
+        free = {part for part, seen in places.items() if part in labels or len(seen) > 1}
+        if separator in ";|":
+            joined = {label: each for label, each in lists.items() if free.intersection(each)}
+        elif separator == ",":
+            joined = {label: each for label, each in lists.items() if free.issuperset(each)}
+        else:
+            joined = {
+                label: each for label, each in lists.items() if all(part in labels for part in each)
+            }
+            # Among many names of several words, a few happen to be made of other names.
+            if 2 * len(joined) < len(lists):
+                joined = {}
+        if plain(heading) == "tags" or all(part.isdecimal() for part in places):
+            joined = lists if separator != "," or free or plain(heading) == "tags" else joined
+        if joined:
+            return joined
+    return {}
