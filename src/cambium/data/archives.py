@@ -5,13 +5,14 @@ import lzma
 import os
 import tarfile
 import threading
+import weakref
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from cambium.data.listing import Folder, is_hidden
 from cambium.data.sources import Source
@@ -29,6 +30,13 @@ MOST_EXPANSION = 200
 
 def is_archive(path: str) -> bool:
     return path.lower().endswith((".zip", *TAR_SUFFIXES))
+
+
+def require_modest_expansion(path: str, packed_size: int, unpacked_size: int) -> None:
+    if unpacked_size > max(GIB, MOST_EXPANSION * packed_size):
+        raise CambiumError(
+            f"{path} unpacks to more than the limit of {MOST_EXPANSION} times its size."
+        )
 
 
 def open_archive(path: str) -> Folder:
@@ -57,18 +65,16 @@ class Archive:
         self._folders: dict[str, set[str]] = defaultdict(set)
         self._files: dict[str, set[str]] = defaultdict(set)
         self._count = 0
-        self._room = max(GIB, MOST_EXPANSION * os.path.getsize(path))
+        self._packed_size = os.path.getsize(path)
+        self._unpacked_size = 0
 
     def admit(self, name: str, size: int) -> str | None:
         """Check a member against the limits. Return its path, or None if it is hidden."""
         self._count += 1
-        self._room -= size
+        self._unpacked_size += size
         if self._count > MOST_MEMBERS:
             raise CambiumError(f"{self.path} has more than the limit of {MOST_MEMBERS:,} files.")
-        if self._room < 0:
-            raise CambiumError(
-                f"{self.path} unpacks to more than the limit of {MOST_EXPANSION} times its size."
-            )
+        require_modest_expansion(self.path, self._packed_size, self._unpacked_size)
         require_within_limit(f"{name} in {self.path}", size, "a file in an archive", MEMBER_LIMIT)
         parts = _parts(name)
         if ".." in parts:
@@ -127,7 +133,7 @@ def _naming_damage(prefix: str) -> Iterator[None]:
     try:
         yield
     except (*damage, NotImplementedError, ValueError) as error:
-        raise CambiumError(prefix + str(error).splitlines()[0].rstrip(":")) from error
+        raise CambiumError(prefix + str(error).partition("\n")[0].rstrip(":")) from error
 
 
 def _add_zip_members(archive: Archive) -> None:
@@ -142,6 +148,11 @@ def _add_zip_members(archive: Archive) -> None:
     for info in file.infolist():
         if info.flag_bits & 0x1:
             raise CambiumError(f"{archive.path} needs a password. Unpack it, and give the folder.")
+        # zipfile cannot bound what the other methods unpack to, and lacks Deflate64.
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise CambiumError(
+                f"{archive.path} uses an unsupported compression. Unpack it, and give the folder."
+            )
         name = _zip_name(info)
         path = archive.admit(name, info.file_size)
         if path and not name.endswith(("/", "\\")):
@@ -158,20 +169,45 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
         return info.filename
 
 
+class _TarHeader(tarfile.TarInfo):
+    """Bounds long names and attributes, which tarfile reads whole before it yields a member."""
+
+    def _proc_member(self, file: tarfile.TarFile) -> Any:  # tarfile's hook for subclasses
+        if self.type in b"LKxgX" and self.size > MIB:
+            raise tarfile.ReadError("a header is larger than the limit of 1 MiB")
+        return super()._proc_member(file)  # type: ignore[misc]
+
+
 def _add_tar_members(archive: Archive) -> None:
-    """A compressed tar file can only be read from its start, so members are copied to a spool."""
-    spool = Spool()
-    with tarfile.open(archive.path) as file:
-        for info in file:
-            path = archive.admit(info.name, info.size)
-            if path is None:
-                continue
-            if info.isfile() and (content := file.extractfile(info)):
-                fetch = spool.add(iter(partial(content.read, MIB), b""))
-                archive.add(path, Member(info.size, fetch))
-            elif info.islnk() or info.issym():
-                start = os.path.dirname(path) if info.issym() else archive.path
-                archive.add(path, _link(archive, os.path.join(start, info.linkname)))
+    """A plain tar file is read in place. A compressed one cannot seek, so it goes to a spool."""
+    file = tarfile.open(archive.path, tarinfo=_TarHeader)  # noqa: SIM115
+    weakref.finalize(archive, file.close)
+    stream: Any = file.fileobj
+    spool = None if isinstance(stream, io.BufferedReader) else Spool()
+    lock = threading.Lock()
+
+    def chunks(info: tarfile.TarInfo) -> Iterator[bytes]:
+        content = file.extractfile(info)
+        assert content is not None
+        return iter(partial(content.read, MIB), b"")
+
+    def fetch(info: tarfile.TarInfo) -> bytes:
+        with lock:
+            return b"".join(chunks(info))
+
+    for info in file:
+        path = archive.admit(info.name, info.size)
+        if path and info.isfile():
+            reader = spool.add(chunks(info)) if spool else partial(fetch, info)
+            archive.add(path, Member(info.size, reader))
+        elif path and (info.islnk() or info.issym()):
+            start = os.path.dirname(path) if info.issym() else archive.path
+            archive.add(path, _link(archive, os.path.join(start, info.linkname)))
+    # tarfile stops silently at a cut or a bad header. Reading on also verifies gzip's checksum.
+    if stream.tell() - file.offset < tarfile.BLOCKSIZE or any(
+        stream.read(MIB)[: tarfile.BLOCKSIZE]
+    ):
+        raise tarfile.ReadError("it is incomplete or damaged")
 
 
 def _link(archive: Archive, target: str) -> Member:

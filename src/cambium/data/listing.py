@@ -47,7 +47,8 @@ class Disk:
     """The file system."""
 
     def entries(self, path: str) -> tuple[list[str], list[str]]:
-        folders, files = [], []
+        folders: list[str] = []
+        files: list[str] = []
         with os.scandir(path) as entries:
             for entry in entries:
                 if entry.is_symlink():  # DirEntry.is_dir raises on a link that points at itself

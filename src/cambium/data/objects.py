@@ -12,13 +12,12 @@ from cambium.data.archives import is_archive, open_archive
 from cambium.data.decoding import as_arrays
 from cambium.data.images import ImageSet
 from cambium.data.layouts.base import Choices
-from cambium.data.layouts.tree import SHARD_SUFFIXES
 from cambium.data.listing import Document, Folder
 from cambium.data.names import distinct_class_names
 from cambium.data.sources import ArraySource, Source
 from cambium.data.spool import Spool
 from cambium.data.tables.columns import choose_path_column
-from cambium.data.tables.frames import as_table, read_shard
+from cambium.data.tables.frames import SHARD_SUFFIXES, as_table, read_shard
 from cambium.data.tables.table import Table
 from cambium.data.values import column_values, content_of, is_image_object, source_of
 from cambium.errors import CambiumError, some

@@ -49,7 +49,9 @@ def read(
         return Splits(data)
     if isinstance(data, Splits):
         return data
-    choices = Choices(options or ReadOptions(), remembered or ReadOptions(), known_classes)
+    choices = Choices(
+        options or ReadOptions(), remembered or ReadOptions(), frozenset(known_classes)
+    )
     is_path = isinstance(data, str | os.PathLike)
     name = os.fspath(data) if is_path else "the data"
     try:

@@ -7,13 +7,10 @@ from functools import lru_cache
 from cambium.data.splits import Split
 
 WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_a-zA-Z]+")
-SPLIT_WORDS: dict[Split, re.Pattern[str]] = {
-    split: re.compile(f"({words})(set|data|images|imgs)?")
-    for split, words in (
-        ("train", "train|training|trainval"),
-        ("val", "val|valid|validate|validation|dev|eval|evaluation"),
-        ("test", "test|testing|holdout|heldout"),
-    )
+SPLIT_WORDS: dict[Split, str] = {
+    "train": "train|training|trainval",
+    "val": "val|valid|validate|validation|dev|eval|evaluation",
+    "test": "test|testing|holdout|heldout",
 }
 
 
@@ -55,7 +52,10 @@ def words(name: str) -> tuple[str, ...]:
 
 @lru_cache(2**12)
 def split_of_word(word: str) -> Split | None:
-    return next((split for split, pattern in SPLIT_WORDS.items() if pattern.fullmatch(word)), None)
+    for split, spellings in SPLIT_WORDS.items():
+        if re.fullmatch(f"({spellings})(set|data|images|imgs)?", word):
+            return split
+    return None
 
 
 def mentioned_split(name: str) -> Split | None:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from cambium.data.archives import is_archive, open_archive
 from cambium.data.decoding import is_image_name
-from cambium.data.layouts import coco, table_files, yolo
+from cambium.data.layouts import coco, shards, table_files, yolo
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.class_folders import read_class_folders
-from cambium.data.layouts.tree import SHARD_SUFFIXES, Tree
+from cambium.data.layouts.tree import Tree
 from cambium.data.listing import Document, Folder
+from cambium.data.tables.frames import SHARD_SUFFIXES
 from cambium.data.tables.records import parse_json
 from cambium.errors import CambiumError
 
@@ -23,10 +23,9 @@ Layout = Callable[[Tree, Choices], Reading | None]
 LAYOUTS: tuple[Layout, ...] = (
     yolo.read_yolo,
     coco.read_coco,
-    table_files.read_shards,
-    table_files.read_tables,
+    shards.read_shards,
 )
-"""These are tried in order. A folder that is none of them holds class folders."""
+"""These are tried in order. A folder that is none of them holds tables or class folders."""
 
 
 def read_path(path: Path, choices: Choices) -> Reading:
@@ -41,12 +40,10 @@ def read_path(path: Path, choices: Choices) -> Reading:
 
 def read_folder(folder: Folder, choices: Choices) -> Reading:
     tree = Tree(folder)
-    # A level asks for class folders, though a table beside them may still mark test rows.
-    layouts = LAYOUTS if choices.given.class_level is None else (table_files.read_tables,)
-    for layout in layouts:
+    for layout in LAYOUTS:
         if reading := layout(tree, choices):
             return reading
-    return read_class_folders(tree, choices)
+    return table_files.read_tables_or_folders(tree, choices)
 
 
 def read_file(document: Document, choices: Choices) -> Reading:

@@ -18,13 +18,19 @@ class Choices:
     """These must fit the data."""
     remembered: ReadOptions = field(default_factory=ReadOptions)
     """These count only where they fit."""
-    known_classes: Collection[str] = ()
+    known_classes: frozenset[str] = frozenset()
 
     @property
     def literal_labels(self) -> bool:
         if self.given.literal_labels is None:
             return bool(self.remembered.literal_labels)
         return self.given.literal_labels
+
+    def allows_as_written(self, labels: Iterable[str]) -> bool:
+        """Tell whether labels that look like lists are classes. New data may hold real lists."""
+        if self.given.literal_labels is not None or not self.known_classes:
+            return self.literal_labels
+        return not self.known_classes.isdisjoint(labels)
 
 
 @dataclass

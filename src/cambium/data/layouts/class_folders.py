@@ -66,10 +66,11 @@ def _labelled_leaves(tree: Tree, choices: Choices, reading: Reading) -> list[Lea
     others = [folder for folder in root.image_folders if folder not in splits]
     split_names = [folder.name for folder in split_like_folders(root)]
     known = set(map(names.key, choices.known_classes))
-    vouched = choices.given.class_level == 1 or (
-        bool(split_names) and known.issuperset(map(names.key, split_names))
-    )
-    as_classes = f"If they are classes, give {flag('class_level', 1)}."
+    named_others = [each.name for each in others if not vocabulary.is_container(each.name)]
+    may_be_classes = bool(named_others) or len(set(splits.values())) < 2
+    is_known = bool(split_names) and known.issuperset(map(names.key, split_names))
+    vouched = may_be_classes and (choices.given.class_level == 1 or is_known)
+    as_classes = f"If they are classes, give {flag('class_level', 1)}." if may_be_classes else ""
 
     leaves = []
     unlabelled = []
@@ -79,7 +80,6 @@ def _labelled_leaves(tree: Tree, choices: Choices, reading: Reading) -> list[Lea
             unlabelled.append(folder)
         else:
             leaves += below
-    named_others = [each.name for each in others if not vocabulary.is_container(each.name)]
     if not leaves and vouched and root.image_folders:
         return list(leaves_of(root, None))
     if not leaves and not (splits and named_others):
@@ -139,7 +139,7 @@ def _no_labels(tree: Tree, as_classes: str) -> CambiumError:
         folders = some([folder.name for folder in root.image_folders])
         return CambiumError(
             f"No labels were found in {tree.top}: the folders {folders} only hold images. "
-            f"{advice} {as_classes}"
+            f"{advice} {as_classes}".rstrip()
         )
     others = [name for name in files if not name.lower().endswith(COMPANIONS)]
     if others and not archives and not root.images:
@@ -161,12 +161,7 @@ def _children(paths: list[Names]) -> dict[Names, set[str]]:
 def _with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
     """Read `cat/train` and `cat/test` as the splits of one class."""
     children = _children([leaf.names for leaf in leaves if leaf.split is None])
-    divided = {
-        parent
-        for parent, below in children.items()
-        if parent
-        and all(vocabulary.named_split(name) or vocabulary.is_batch(name) for name in below)
-    }
+    divided = {parent for parent, below in children.items() if parent and _are_splits(below)}
     splits = {vocabulary.named_split(name) for parent in divided for name in children[parent]}
     if splits.isdisjoint({"val", "test"}):
         return leaves
@@ -178,6 +173,12 @@ def _with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
         return leaf
 
     return list(map(resolved, leaves))
+
+
+def _are_splits(siblings: set[str]) -> bool:
+    splits = set(map(vocabulary.named_split, siblings))
+    named = [name for name in siblings if not vocabulary.is_batch(name)]
+    return splits > {"train", None} or all(map(vocabulary.named_split, named))
 
 
 def _without_batches(paths: list[Names]) -> list[Names]:

@@ -46,7 +46,8 @@ def read_coco(tree: Tree, choices: Choices) -> Reading | None:
         files = [each for each in files if each[2]]
     reading = read_coco_files(files, Locator(tree.top, tree.split_of))
     reading.layout += f" in {some([tree.name(document) for document, _, _ in files], 3)}"
-    return None if tree.prefers_class_folders(files[0][0], choices) else reading
+    document, _, split = files[0]
+    return None if tree.prefers_class_folders(document, choices, bool(split)) else reading
 
 
 def read_coco_file(document: Document, content: Any, locator: Locator) -> Reading:

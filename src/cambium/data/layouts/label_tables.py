@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -107,7 +107,7 @@ def require_sheet(
             )
         if any(map(is_image_name, cells)):
             return Sheet(table, choose_columns(table, column, choices), start, locator, split)
-    where = f"below {locator.searched}" if locator.searched else "from the current folder"
+    where = f"below {locator.searched}" if locator.searched else "as a path from the current folder"
     raise CambiumError(
         f"{table.name} needs a header row with the columns 'path' and 'label'. None of its columns "
         f"({some(list(map(repr, table.columns)), 10)}) leads to an image {where}. Put the images "
@@ -115,50 +115,51 @@ def require_sheet(
     )
 
 
-def read_sheets(sheets: Sequence[Sheet], choices: Choices, description: str) -> Reading:
-    """Join the rows of one dataset's tables."""
-    reading = Reading(description, OPTIONS)
-    training = [sheet for sheet in sheets if sheet.split not in ("val", "test")]
+def read_sheets(
+    sheets: Sequence[Sheet],
+    choices: Choices,
+    layout: str,
+    held_out: Mapping[str, Split] | None = None,
+) -> Reading:
+    """Join the rows of one dataset's tables. `held_out` has the marks of other tables."""
+    reading = Reading(layout, OPTIONS)
+    testing = [sheet for sheet in sheets if sheet.split in ("val", "test")]
+    training = [sheet for sheet in sheets if sheet not in testing]
     headings = {sheet.columns.label for sheet in training}
-    held_out = held_out_paths(sheet for sheet in sheets if sheet.split in ("val", "test"))
+    marks = {**(held_out or {}), **held_out_paths(testing)}
+    for sheet in list(testing) if training else ():
+        # Kaggle's `test.csv` lacks the labels, so its other columns must not pass for them.
+        if not sheet.columns.is_certain and sheet.columns.label not in headings - {None}:
+            reading.leave_out(len(sheet.table), "test row", "without labels")
+            testing.remove(sheet)
+
     labelled_by: dict[str, tuple[str, Sheet]] = {}
     unlabelled = 0
-    for sheet in sorted(sheets, key=lambda each: each.split not in ("val", "test")):
-        columns = sheet.columns
-        if (
-            training
-            and sheet.split in ("val", "test")
-            and not (columns.is_certain or (columns.label and columns.label in headings))
-        ):
-            reading.leave_out(len(sheet.table), "row", "without labels", [sheet.table.name])
-            continue
-        if not columns.has_labels:
-            raise unclear_labels(sheet.table, columns)
+    for sheet in [*testing, *training]:
+        if not sheet.columns.has_labels:
+            raise unclear_labels(sheet.table, sheet.columns)
         labels = _labels(sheet, choices)
         unlabelled += labels.count("")
-        boxes = _boxes(sheet, labels)
-        by_photo: dict[tuple[Split, str], list[Box]] = defaultdict(list)
-        for row, (image, label) in enumerate(zip(sheet.images, labels, strict=True)):
-            split = sheet.splits[row] or "train"
-            if not label:
-                continue
-            if isinstance(image, Source):
+        splits = [split or "train" for split in sheet.splits]
+        if marks and sheet in training:
+            splits = [
+                marks.get(os.path.normpath(image), split) if isinstance(image, str) else split
+                for image, split in zip(sheet.images, splits, strict=True)
+            ]
+        if _has_boxes(sheet):
+            add_boxes(reading, _photos(sheet, labels, splits))
+            continue
+        for image, label, split in zip(sheet.images, labels, splits, strict=True):
+            if label and isinstance(image, Source):
                 reading.add(split, image, label)
-                continue
-            if held_out and sheet.split not in ("val", "test"):
-                split = held_out.get(os.path.normpath(image), split)
-            if boxes:
-                by_photo[split, image].append(boxes[row])
-            elif len(sheets) == 1 or _is_new(labelled_by, image, label, sheet):
+            elif (
+                label
+                and isinstance(image, str)
+                and (len(sheets) == 1 or _is_new(labelled_by, image, label, sheet))
+            ):
                 reading.add(split, sheet.start.storage.source(image), label)
-        if boxes:
-            source = sheet.start.storage.source
-            add_boxes(
-                reading,
-                (Photo(split, source(path), each) for (split, path), each in by_photo.items()),
-            )
-        if columns.label in sheet.table.class_names:
-            reading.class_order = distinct_class_names(sheet.table.class_names[columns.label])
+        if class_names := sheet.table.class_names.get(sheet.columns.label or ""):
+            reading.class_order = distinct_class_names(class_names)
     reading.leave_out(unlabelled, "row", "without a label")
     if len(headings) == 1 and training[0].table.headed:
         (heading,) = headings
@@ -173,6 +174,7 @@ def held_out_paths(sheets: Iterable[Sheet]) -> dict[str, Split]:
     return {
         os.path.normpath(image): split
         for sheet in sheets
+        if not {"val", "test"}.isdisjoint([sheet.split, *sheet.columns.splits])
         for image, split in zip(sheet.images, sheet.splits, strict=True)
         if isinstance(image, str) and split in ("val", "test")
     }
@@ -192,7 +194,7 @@ def _is_new(labelled_by: dict[str, tuple[str, Sheet]], path: str, label: str, sh
 def _labels(sheet: Sheet, choices: Choices) -> list[str]:
     """Read the labels. Only test rows and exports that list unlabelled images may lack one."""
     table, columns = sheet.table, sheet.columns
-    labels = read_labels(table, columns, choices.literal_labels)
+    labels = read_labels(table, columns, choices)
     is_annotated = table.find("annotation_id") is not None  # by Label Studio
     may_lack = is_annotated or columns.one_hot or columns.label in table.class_names
     for row, label in enumerate(labels):
@@ -214,18 +216,27 @@ def _labels(sheet: Sheet, choices: Choices) -> list[str]:
     return labels
 
 
-def _boxes(sheet: Sheet, labels: list[str]) -> list[Box]:
-    """Return each row's box, if the table has their corners in pixels."""
+def _has_boxes(sheet: Sheet) -> bool:
+    has_corners = len(sheet.table.headed_as(BOX_HEADINGS)) == len(BOX_HEADINGS)
+    return has_corners and not sheet.table.holds_images(sheet.columns.path)
+
+
+def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[Photo]:
+    """Gather the boxes of a table that has their corners, by photo."""
     table = sheet.table
     headings = table.headed_as(BOX_HEADINGS)
-    if len(headings) != len(BOX_HEADINGS) or table.holds_images(sheet.columns.path):
-        return []
-    boxes = []
+    boxes = {}
     for row, label in enumerate(labels):
+        if not label:
+            continue
         try:
-            corners = [float(table.columns[each][row]) if label else 0 for each in headings]
+            left, top, right, bottom = (float(table.columns[each][row]) for each in headings)
         except (TypeError, ValueError):
             raise CambiumError(f"{table.place(row)}: the box's corners are not numbers.") from None
-        boxes.append(Box(label, *corners))
-    relative = all(box.right <= 1.01 and box.bottom <= 1.01 for box in boxes)  # as in Open Images
-    return [box._replace(relative=relative) for box in boxes]
+        boxes[row] = Box(label, left, top, right, bottom)
+    relative = all(box.right <= 1.01 and box.bottom <= 1.01 for box in boxes.values())
+    by_photo = defaultdict(list)
+    for row, box in boxes.items():
+        by_photo[splits[row], str(sheet.images[row])].append(box._replace(relative=relative))
+    source = sheet.start.storage.source
+    return [Photo(split, source(path), each) for (split, path), each in by_photo.items()]

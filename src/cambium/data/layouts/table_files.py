@@ -2,43 +2,43 @@
 
 import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from cambium.data import names, vocabulary
 from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.class_folders import name_at, read_class_folders
 from cambium.data.layouts.label_tables import (
-    OPTIONS,
     Sheet,
     as_sheet,
     held_out_paths,
     read_sheets,
     require_sheet,
 )
-from cambium.data.layouts.tree import SHARD_SUFFIXES, Tree, is_named_as_labels
+from cambium.data.layouts.tree import Tree, is_named_as_labels
 from cambium.data.listing import Document, Folder
 from cambium.data.read_options import flag
 from cambium.data.sources import Source
 from cambium.data.spool import Spool
 from cambium.data.tables import records
 from cambium.data.tables.columns import UnclearSplitError
-from cambium.data.tables.frames import read_shard
+from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
 from cambium.data.tables.labels import read_labels
 from cambium.data.tables.locating import Locator
-from cambium.data.tables.table import Table
+from cambium.data.tables.table import HEADINGS, Table
 from cambium.data.tables.text import read_text_table
 from cambium.errors import CambiumError, some
 
-SPREADSHEET_SUFFIXES = (".csv", ".tsv")
-SUFFIXES = (*SPREADSHEET_SUFFIXES, ".txt", ".list", ".lst", *records.SUFFIXES, ".parquet")
+SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *records.SUFFIXES, ".parquet")
 UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".mat", ".xml")
 ANNOTATION_FOLDERS = vocabulary.word_set("annotations labels meta metadata lists splits")
 # Kaggle's example of an answer lists the test images with made-up labels.
 NOT_LABELS = vocabulary.word_set("submission submissions predictions readme license licence")
 
 
-def load_table(document: Document, spool: Spool | None = None) -> Table:
+def load_table(document: Document) -> Table:
     if document.suffix in SHARD_SUFFIXES:
-        return read_shard(document, spool or Spool())
+        return read_shard(document, Spool())
     if document.suffix in records.SUFFIXES:
         return records.read_json_table(document)
     if document.suffix in UNSUPPORTED_SUFFIXES:
@@ -71,162 +71,171 @@ def read_table_file(document: Document, choices: Choices) -> Reading:
     return read_sheets([sheet], choices, "a table")
 
 
-def read_shards(tree: Tree, choices: Choices) -> Reading | None:
-    """Read the Parquet or Arrow files of a Hugging Face dataset, which hold the images too."""
-    if tree.class_like_folders:
-        return None
-    shards = [
-        Document(folder, name)
-        for _, folder in tree.top.walk()
-        for name in folder.other_files
-        if name.lower().endswith(SHARD_SUFFIXES) and not name.startswith("cache-")
-    ]
-    if not shards:
-        return None
-    configurations = sorted(
-        {
-            os.path.dirname(each.folder.path)
-            if vocabulary.named_split(each.folder.name)
-            else each.folder.path
-            for each in shards
-        }
-    )
-    spool = Spool()
-    first = load_table(shards[0], spool)
-    if not any(map(first.holds_images, first.columns)):
-        return None
-    if len(configurations) > 1:
-        raise CambiumError(f"{tree.top} holds several datasets. Give one: {some(configurations)}.")
-    locator = Locator(tree.top, tree.split_of)
-    tables = [first, *(load_table(shard, spool) for shard in shards[1:])]
-    splits = list(map(tree.split_of_document, shards))
-    sheets = []
-    others = []
-    for shard, table, split in zip(shards, tables, splits, strict=True):
-        if split is None and "train" in splits:
-            others.append(tree.name(shard))
-        elif len(table):
-            sheets.append(require_sheet(table, shard.folder, locator, choices, split))
-    reading = read_sheets(sheets, choices, f"{shards[0].suffix[1:].capitalize()} files")
-    reading.leave_out(len(others), "file", "outside the splits", others)
-    return reading
+class Fault(NamedTuple):
+    """A document that might label the images, but cannot be used."""
+
+    document: Document
+    error: CambiumError
+    table: Table | None = None
+    """Its content, if only its images or columns were not found."""
 
 
-def read_tables(tree: Tree, choices: Choices) -> Reading | None:
-    """Read the tables beside the images, unless class folders say all that they say."""
-    sheets, faults = _find_sheets(tree, choices)
-    labelling = [
-        (document, sheet)
-        for document, sheet in sheets
+def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
+    """Read the tables beside the images, or else the class folders, less any marked test rows."""
+    found, faults = _find_sheets(tree, choices)
+    sheets = list(found.values())
+    labelling = {
+        document: sheet
+        for document, sheet in found.items()
         if sheet.columns.has_labels or sheet.columns.candidates
-    ]
-    asks_for_table = choices.given.label_column is not None or any(
-        sheet.columns.label and sheet.columns.label == sheet.table.find(remembered)
-        for _, sheet in labelling
-        if sheet.table.headed and (remembered := choices.remembered.label_column)
-    )
-    if choices.given.class_level is not None and choices.given.label_column is None:
-        by_folders = True
-    elif tree.class_like_folders and not asks_for_table:
-        by_folders = not [each for each in labelling if _overrules_folders(tree, *each, choices)]
-    else:
-        by_folders = not labelling
-        for document, fault in faults:
-            expected = is_named_as_labels(document) and document.suffix != ".txt"
-            if not labelling and (
-                asks_for_table or expected or document.suffix in SPREADSHEET_SUFFIXES
-            ):
-                raise fault
-            if tree.split_of_document(document) == "train" and expected:
-                raise fault
-
-    if by_folders:
-        if not sheets:
-            return None
-        held_out = held_out_paths(sheet for _, sheet in sheets)
-        try:
-            reading = read_class_folders(tree, choices, held_out)
-        except CambiumError as error:
-            if tree.class_like_folders or labelling:
-                raise
-            unused = some([tree.name(document) for document, _ in sheets])
-            advice = f"If {unused} has the labels, name their column by {flag('label_column')}."
-            raise CambiumError(f"{error} {advice}") from None
+    }
+    if _tables_give_labels(tree, labelling, faults, choices):
+        return _read_labelling(tree, list(labelling.values()), sheets, faults, choices)
+    try:
+        reading = read_class_folders(tree, choices, held_out_paths(sheets))
+    except CambiumError as error:
+        if not sheets or _has_own_folders(tree):
+            raise
+        unused = some(list(map(tree.name, found)))
+        advice = f"If {unused} has the labels, name their column by {flag('label_column')}."
+        raise CambiumError(f"{error} {advice}") from None
+    if sheets:
         reading.options = ("class_level", "path_column", "split_column")
-        return reading
-
-    # Beside `train.csv`, a table that no split names describes the classes or the photos.
-    splits = {sheet.split for _, sheet in labelling}
-    used = [
-        (document, sheet)
-        for document, sheet in sheets
-        if sheet.split in ("val", "test")
-        or ((document, sheet) in labelling and (sheet.split or "train" not in splits))
-    ]
-    if any(
-        is_named_as_labels(document) and sheet.split not in ("val", "test")
-        for document, sheet in used
-    ):
-        used = [
-            each
-            for each in used
-            if is_named_as_labels(each[0]) or each[1].split or each[1].columns.is_certain
-        ]
-    _apply_marks([sheet for _, sheet in used], [sheet for _, sheet in sheets])
-    listed = some([tree.name(document) for document, _ in used], 3)
-    reading = read_sheets(
-        [sheet for _, sheet in used], choices, f"the table{'s' if len(used) > 1 else ''} {listed}"
-    )
-    reading.options = OPTIONS
-    unused = [tree.name(document) for document, sheet in labelling if (document, sheet) not in used]
-    unused += [tree.name(document) for document, _ in faults if is_named_as_labels(document)]
-    reading.leave_out(len(unused), "other table", "", unused)
-    _note_unlisted_photos(tree, [sheet for _, sheet in used], reading)
+    unusable = [tree.name(fault.document) for fault in faults]
+    reading.leave_out(len(unusable), "table", "that cannot be used", unusable)
     return reading
 
 
-def _apply_marks(used: Sequence[Sheet], sheets: Sequence[Sheet]) -> None:
-    """Hold out the rows that a table without labels, such as `splits.csv`, marks as test data."""
-    held_out = held_out_paths(sheet for sheet in sheets if all(sheet is not each for each in used))
-    for sheet in used if held_out else ():
-        for row, image in enumerate(sheet.images):
-            if isinstance(image, str) and os.path.normpath(image) in held_out:
-                sheet.splits[row] = held_out[os.path.normpath(image)]
-
-
-def _find_sheets(
-    tree: Tree, choices: Choices
-) -> tuple[list[tuple[Document, Sheet]], list[tuple[Document, CambiumError]]]:
-    """Return the documents that list images, and those that might but cannot be read."""
+def _find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
+    """Return the documents that list images, and those that look as if they should."""
     locator = Locator(tree.top, tree.split_of)
-    sheets, faults = [], []
+    sheets = {}
+    faults = []
     for document in tree.documents:
-        if document.suffix not in (*SUFFIXES, *UNSUPPORTED_SUFFIXES):
+        is_table = document.suffix in (*SUFFIXES, *UNSUPPORTED_SUFFIXES)
+        if not is_table or not NOT_LABELS.isdisjoint(vocabulary.words(document.stem)):
             continue
-        if not NOT_LABELS.isdisjoint(vocabulary.words(document.stem)):
-            continue
-        split = tree.split_of_document(document)
         try:
             table = load_table(document)
         except CambiumError as error:
-            faults.append((document, error))
+            if _is_expected(document) or document.suffix in SPREADSHEET_SUFFIXES:
+                faults.append(Fault(document, error))
             continue
+        is_expected = _is_expected(document) or bool(table.headed_as(HEADINGS["label"]))
+        has_file_names = any(map(table.names_images, table.columns))
+        if not (is_expected or has_file_names) and (
+            len(table.columns) < 2 or (document.suffix == ".txt" and tree.class_like_folders)
+        ):
+            continue  # notes and lists of classes are not worth an index of all images
+        split = tree.split_of_document(document)
         try:
             if sheet := as_sheet(table, document.folder, locator, choices, split):
-                sheets.append((document, sheet))
-            elif is_named_as_labels(document) and not tree.class_like_folders:
+                sheets[document] = sheet
+            elif is_expected:
                 require_sheet(table, document.folder, locator, choices, split)
                 raise CambiumError(f"None of the images that {document} lists is in {tree.top}.")
         except UnclearSplitError:
             raise  # passing over the table would learn its test rows
         except CambiumError as error:
-            faults.append((document, error))
+            faults.append(Fault(document, error, table))
+    faults.sort(key=lambda fault: not _is_expected(fault.document))
     return sheets, faults
+
+
+def _is_expected(document: Document) -> bool:
+    """Tell whether a file's name promises labels.
+
+    `labels.txt` is often a list of classes, and `metadata.json` describes a whole dataset.
+    """
+    if document.suffix == ".txt" or document.name.endswith("metadata.json"):
+        return vocabulary.named_split(document.stem) is not None
+    return is_named_as_labels(document)
+
+
+def _has_own_folders(tree: Tree) -> bool:
+    """Tell whether any top folder could be a class."""
+    tops = {leaf.names[0] for leaf in tree.leaves}
+    return not all(vocabulary.is_container(name) or vocabulary.named_split(name) for name in tops)
+
+
+def _tables_give_labels(
+    tree: Tree, labelling: dict[Document, Sheet], faults: list[Fault], choices: Choices
+) -> bool:
+    """Choose between the tables and the folders. Refuse if the labels may be in a faulty table."""
+    asks_for_table = choices.given.label_column is not None
+    if not asks_for_table:
+        if choices.given.class_level is not None and (_has_own_folders(tree) or not labelling):
+            return False
+        verdicts = (_overrules_folders(tree, *each, choices) for each in labelling.items())
+        if tree.class_like_folders and not any(verdicts):
+            labelling = {}
+    if labelling:
+        has_training_table = any(sheet.split == "train" for sheet in labelling.values())
+        for fault in faults:
+            if _is_needed(tree, fault, has_training_table):
+                raise fault.error
+        return True
+    for fault in faults:
+        if asks_for_table or not _has_own_folders(tree):
+            raise fault.error
+        if _casts_doubt_on_folders(tree, fault) and choices.remembered.class_level != 1:
+            advice = f"To take the classes from the folders instead, give {flag('class_level', 1)}."
+            raise CambiumError(f"{fault.error} {advice}")
+    return False
+
+
+def _is_needed(tree: Tree, fault: Fault, has_training_table: bool) -> bool:
+    """Tell whether a faulty table is part of the same labels as the sound ones beside it."""
+    if not _is_expected(fault.document) or fault.document.suffix in UNSUPPORTED_SUFFIXES:
+        return False
+    split = tree.split_of_document(fault.document)
+    if split and fault.table is None:
+        return True
+    return split in (None, "train") and not has_training_table  # test images are often withheld
+
+
+def _casts_doubt_on_folders(tree: Tree, fault: Fault) -> bool:
+    """Tell whether the folders may only be where the images of a faulty table are kept."""
+    tops = {names.outline(leaf.names[0]) for leaf in tree.leaves}
+    table = fault.table
+    if table and any(
+        not tops.isdisjoint(map(names.outline, table.distinct(each))) for each in table.columns
+    ):
+        return False  # it names the same classes
+    if len(tops) == 1:
+        return True
+    return _is_expected(fault.document) and fault.document.suffix in (".csv", ".tsv", ".jsonl")
+
+
+def _read_labelling(
+    tree: Tree, labelling: list[Sheet], sheets: list[Sheet], faults: list[Fault], choices: Choices
+) -> Reading:
+    """Read the tables that most plainly hold labels. Others describe the classes or the photos."""
+
+    def rank(sheet: Sheet) -> tuple[bool, bool]:
+        return sheet.split == "train", sheet.columns.is_certain
+
+    training = [sheet for sheet in labelling if sheet.split in (None, "train")]
+    best = max(map(rank, training), default=None)
+    used = [sheet for sheet in training if rank(sheet) == best]
+    used += [sheet for sheet in sheets if sheet.split in ("val", "test")]
+    held_out = held_out_paths(sheet for sheet in sheets if sheet not in used)
+
+    listed = some([tree.name(sheet.table.name) for sheet in used], 3)
+    layout = f"the tables {listed}" if len(used) > 1 else f"the table {listed}"
+    reading = read_sheets(used, choices, layout, held_out)
+    unused = [sheet.table.name for sheet in labelling if sheet not in used]
+    unused += [fault.document.path for fault in faults]
+    reading.leave_out(len(unused), "other table", "", map(tree.name, unused))
+    _note_unlisted_photos(tree, used, reading)
+    return reading
 
 
 def _overrules_folders(tree: Tree, document: Document, sheet: Sheet, choices: Choices) -> bool:
     """Tell whether a table, and not the class folders, labels its images. Refuse if in doubt."""
     table, columns = sheet.table, sheet.columns
+    if not columns.is_certain and not is_named_as_labels(document):
+        return False
     folders = {os.path.normpath(leaf.folder.path): leaf.names for leaf in tree.leaves}
     paths = [
         folders.get(os.path.dirname(os.path.normpath(image))) if isinstance(image, str) else None
@@ -234,33 +243,41 @@ def _overrules_folders(tree: Tree, document: Document, sheet: Sheet, choices: Ch
     ]
     if not any(paths):
         return False
-    if columns.has_labels and (columns.is_certain or is_named_as_labels(document)):
-        readings = [read_labels(table, columns, choices.literal_labels)]
+    remembered = choices.remembered.label_column
+    if table.headed and remembered and columns.label and columns.label == table.find(remembered):
+        return True
+    if columns.is_certain:
+        readings = [read_labels(table, columns, choices)]
     else:
         readings = [list(map(str, table.columns[column])) for column in columns.candidates]
+    distinct = [set(zip(paths, labels, strict=True)) for labels in readings]
     for level in range(1, max(map(len, folders.values())) + 1):
-        for labels in readings:
+        for rows in distinct:
             pairs = {
                 (names.outline(name_at(path, level)), names.outline(label))
-                for path, label in zip(paths, labels, strict=True)
+                for path, label in rows
                 if path and label
             }
             if _match_one_to_one(pairs):
-                return level > 1 and columns.is_certain
-    if not columns.is_certain and not is_named_as_labels(document):
-        return False
+                # A table that agrees is still needed if it settles the level or has better names.
+                renames = any(label != name and not label.isdecimal() for name, label in pairs)
+                return columns.is_certain and (level > 1 or renames)
     folder_names = {names.outline(name) for path in folders.values() for name in path}
-    unrelated = folder_names.isdisjoint(map(names.outline, set(readings[0])))
-    if columns.is_certain and is_named_as_labels(document) and unrelated:
+    is_unrelated = folder_names.isdisjoint(map(names.outline, set(readings[0])))
+    if columns.is_certain and is_named_as_labels(document) and is_unrelated:
         return True
-    if choices.remembered.class_level is not None:
+    if choices.remembered.class_level == 1:
         return False
-    by_table = (
-        flag("label_column", columns.candidates[0]) if columns.candidates else f"{document} itself"
-    )
+    by_table = [flag("label_column", column) for column in columns.candidates] or [
+        f"{document}, given instead of the folder"
+    ]
+    lines = [
+        f"  {choice}: {some(sorted(set(labels)), 4)}\n"
+        for choice, labels in zip(by_table, readings, strict=True)
+    ]
     raise CambiumError(
         f"{tree.name(document)} and the folders of {tree.top} label the images differently. "
-        f"Choose one:\n  {by_table}: {some(sorted(set(readings[0])), 4)}\n"
+        f"Choose one:\n{''.join(lines[:12])}"
         f"  {flag('class_level', 1)}: {some(tree.class_like_folders, 4)}"
     )
 

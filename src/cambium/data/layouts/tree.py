@@ -14,7 +14,6 @@ from cambium.data.read_options import flag
 from cambium.data.splits import Split
 from cambium.errors import CambiumError, some
 
-SHARD_SUFFIXES = (".parquet", ".arrow")
 LABEL_FILE_WORDS = vocabulary.word_set(
     "labels label metadata annotations annotation groundtruth truth"
 )
@@ -77,11 +76,18 @@ class Tree:
         ]
         return names if len(names) > 1 else []
 
-    def prefers_class_folders(self, boxes: Document, choices: Choices) -> bool:
-        """Choose between the boxes in a document and class folders. Refuse if both would do."""
+    def prefers_class_folders(self, boxes: Document, choices: Choices, has_splits: bool) -> bool:
+        """Choose between the boxes in a document and class folders. Refuse if both would do.
+
+        Boxes that come with splits of their own are a dataset, however its images are filed.
+        """
         if not self.class_like_folders:
             return False
-        if choices.remembered.class_level is not None:
+        if choices.given.class_level is not None:
+            return True
+        if has_splits:
+            return False
+        if choices.remembered.class_level == 1:
             return True
         raise CambiumError(
             f"{self.top} has both boxes and class folders. Choose one:\n"
@@ -187,7 +193,7 @@ def unwrapped(folder: Folder) -> Folder:
 
 def _is_wrapper(only: Folder, parent: Folder) -> bool:
     """Tell whether a lone folder would wrongly pass for the only class."""
-    if _holds_splits(only):
+    if _holds_splits(only) or len(set(split_folders(only).values())) > 1:
         return True
     if len(parent.images) > 1 or not only.image_folders:
         return False

@@ -37,7 +37,7 @@ def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> R
         described = [Document(above, name) for name in above.other_files]
     names, settings, origin = _describe(list(filter(names_classes, described)))
 
-    if origin and not chosen and tree.prefers_class_folders(origin, choices):
+    if origin and not chosen and tree.prefers_class_folders(origin, choices, "train" in settings):
         return None
     lists = _listed_splits(tree, settings)
     photos = []

@@ -23,7 +23,7 @@ DESCRIPTIVE_HEADINGS = frozenset(
     "index no nr number row width height size date time timestamp datetime source license licence "
     "author photographer camera note notes comment comments text caption captions prompt "
     "description annotator annotationid createdat updatedat leadtime agreement fold kfold md5 "
-    "hash confidence score weight imagefilepath indexlevel0"
+    "patientid subjectid userid hash confidence score weight imagefilepath indexlevel0"
 )
 NO_SPLIT = "none"
 
@@ -59,14 +59,10 @@ def choose_path_column(table: Table, choices: Choices, exists: Callable[[str], b
         cells = table.sample(column)
         return table.holds_images(column) or any(isinstance(c, str) and exists(c) for c in cells)
 
-    def has_file_names(column: str) -> bool:
-        cells = table.sample(column)
-        return any(isinstance(c, str) and is_image_name(c.partition("?")[0]) for c in cells)
-
     remembered = _remembered(table, choices.remembered.path_column)
     embedded = [column for column in table.columns if table.holds_images(column)]
     headed = table.headed_as([*HEADINGS["path"], *ID_HEADINGS])
-    named = [column for column in table.columns if has_file_names(column)]
+    named = [column for column in table.columns if table.names_images(column)]
     preferred = [
         *([remembered] if remembered else []),
         *(column for column in headed if column in embedded),
@@ -95,6 +91,8 @@ def choose_columns(table: Table, path: str, choices: Choices) -> Columns:
     headed = [column for column in table.headed_as(HEADINGS["label"]) if column != path]
     if label is None and headed:
         label = headed[0]
+    elif label is None and table.find("annotation_id") and table.find("choice"):
+        label = table.find("choice")  # the name in Label Studio's template
     elif label is None and len(table.class_names) == 1:
         (label,) = table.class_names
 
@@ -111,9 +109,9 @@ def choose_columns(table: Table, path: str, choices: Choices) -> Columns:
     if one_hot and (not candidates or _marks_one_each(table, one_hot)):
         return Columns(path, splits, one_hot=one_hot, is_certain=True)
     if len(candidates) == 1 and not one_hot:
-        return Columns(
-            path, splits, candidates[0], candidates=candidates, is_certain=not table.headed
-        )
+        # A list has only paths and labels, and Label Studio's other columns are all known.
+        is_certain = not table.headed or table.find("annotation_id") is not None
+        return Columns(path, splits, candidates[0], candidates=candidates, is_certain=is_certain)
     return Columns(path, splits, candidates=(*candidates, *one_hot))
 
 
@@ -126,7 +124,7 @@ def unclear_labels(table: Table, columns: Columns) -> CambiumError:
         )
     lines = []
     for column in columns.candidates[:12]:
-        values = sorted(table.distinct(column))
+        values = sorted(table.distinct(column) - {""})
         shown = some([value[:30] for value in values], 4)
         lines.append(f"  {flag('label_column', column)}: {counted(len(values), 'class')}, {shown}")
     readings = "\n".join(lines)
@@ -196,7 +194,9 @@ def _marks_one_each(table: Table, columns: tuple[str, ...]) -> bool:
 
 
 def _one_hot_columns(table: Table, free: list[str]) -> tuple[str, ...]:
-    if not table.headed:
+    if table.name.endswith("_classes.csv") and all(_is_boolean(table, each) for each in free):
+        return tuple(free)  # Roboflow's, whatever its classes are called
+    if not table.headed or table.class_names or table.find("annotation_id"):
         return ()
     boolean = tuple(
         column

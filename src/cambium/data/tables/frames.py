@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from cambium.data.archives import require_modest_expansion
 from cambium.data.listing import Document
 from cambium.data.sources import Source
 from cambium.data.spool import Spool
@@ -12,6 +13,8 @@ from cambium.data.tables.table import Table, as_cell
 from cambium.data.values import column_values, is_image_object, source_of
 from cambium.errors import CambiumError, needs_extra
 
+SHARD_SUFFIXES = (".parquet", ".arrow")
+MOST_ROWS = 20_000_000
 BATCH_ROWS = 64  # so that few images are in memory at once
 
 
@@ -88,6 +91,7 @@ def read_shard(document: Document, spool: Spool) -> Table:
         with document.open() as file:
             if document.suffix == ".parquet":
                 parquet = pyarrow.parquet.ParquetFile(file)
+                _require_within_limits(document, parquet.metadata)
                 schema, batches = parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS)
             else:
                 batches = pyarrow.ipc.open_stream(file)
@@ -97,6 +101,14 @@ def read_shard(document: Document, spool: Spool) -> Table:
         raise CambiumError(
             f"{document} is damaged or incomplete ({error}). In a Git clone, run: git lfs pull"
         ) from error
+
+
+def _require_within_limits(document: Document, metadata: Any) -> None:
+    if metadata.num_rows > MOST_ROWS:
+        raise CambiumError(f"{document} has more than the limit of {MOST_ROWS:,} rows.")
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    unpacked = sum(group.total_byte_size for group in groups)
+    require_modest_expansion(document.path, document.folder.storage.size(document.path), unpacked)
 
 
 def _from_batches(name: str, schema: Any, batches: Iterator[Any], spool: Spool) -> Table:

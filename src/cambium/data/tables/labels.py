@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+from cambium.data.layouts.base import Choices
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
 from cambium.data.tables.columns import TRUE, Columns
@@ -16,7 +17,7 @@ UNLABELLED = ("unlabeled", "unlabelled")  # the column that Roboflow adds
 LONGEST_LIST = 10_000  # characters in a cell that may be a list written out
 
 
-def read_labels(table: Table, columns: Columns, literal: bool) -> list[str]:
+def read_labels(table: Table, columns: Columns, choices: Choices) -> list[str]:
     """Return each row's label, which is empty where it has none."""
     if columns.label is None:
         return _from_one_hot(table, columns.one_hot)
@@ -25,14 +26,21 @@ def read_labels(table: Table, columns: Columns, literal: bool) -> list[str]:
     for row, cell in enumerate(table.columns[columns.label]):
         if isinstance(cell, str):
             if cell not in parsed:
-                parsed[cell] = [cell] if literal else _listed_labels(table, row, cell)
+                parsed[cell] = (
+                    [cell]
+                    if choices.allows_as_written([cell])
+                    else _listed_labels(table, row, cell)
+                )
             listed = parsed[cell]
         else:
             listed = _listed_labels(table, row, cell)
-        labels.append(_only(table, row, listed))
+        if len(listed) > 1:
+            raise CambiumError(_several(table, row, listed))
+        labels.append(listed[0] if listed else "")
     if columns.label in table.class_names:
         return _named(table, labels, distinct_class_names(table.class_names[columns.label]))
-    if not literal and (joined := _joined_labels(set(labels), columns.label)):
+    joined = _joined_labels(set(labels), columns.label)
+    if joined and not choices.allows_as_written(joined):
         row = next(row for row, label in enumerate(labels) if label in joined)
         raise CambiumError(
             f"{_several(table, row, joined[labels[row]])} If {labels[row]!r} is the name of one "
@@ -48,23 +56,16 @@ def _several(table: Table, row: int, labels: list[str]) -> str:
     )
 
 
-def _only(table: Table, row: int, labels: list[str]) -> str:
-    if len(labels) > 1:
-        raise CambiumError(_several(table, row, labels))
-    return labels[0] if labels else ""
-
-
 def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
     classes = [heading for heading in headings if plain(heading) not in UNLABELLED]
-    rows = zip(*(table.columns[heading] for heading in classes), strict=True)
-    return [
-        _only(
-            table,
-            row,
-            [name for name, cell in zip(classes, cells, strict=True) if str(cell).lower() in TRUE],
-        )
-        for row, cells in enumerate(rows)
-    ]
+    labels = []
+    for row in range(len(table)):
+        marked = [name for name in classes if str(table.columns[name][row]).lower() in TRUE]
+        if len(marked) > 1:
+            advice = f"To learn one column's values, give {flag('label_column', marked[0])}."
+            raise CambiumError(f"{_several(table, row, marked)} {advice}")
+        labels.append(marked[0] if marked else "")
+    return labels
 
 
 def _listed_labels(table: Table, row: int, cell: Any) -> list[str]:

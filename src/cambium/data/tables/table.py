@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Self
 
+from cambium.data.decoding import is_image_name
 from cambium.data.sources import Source
 
 # Headings in order of preference, without case, spaces or punctuation.
@@ -100,6 +101,15 @@ class Table:
     def distinct(self, column: str) -> set[str]:
         """Return the different texts in a column."""
         return {cell for cell in self.columns[column] if isinstance(cell, str)}
+
+    def names_images(self, column: str) -> bool:
+        """Tell whether a column has the names or addresses of image files."""
+        cells = self.sample(column)
+        return any(
+            isinstance(cell, str)
+            and is_image_name(cell.partition("?d=")[2] or cell.partition("?")[0])
+            for cell in cells
+        )
 
     def holds_images(self, column: str) -> bool:
         return any(isinstance(cell, Source) for cell in self.sample(column))

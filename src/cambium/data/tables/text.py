@@ -139,8 +139,11 @@ def _start_without_extensions(lines: list[str]) -> Start | None:
         known = not {*HEADINGS["path"], *ID_HEADINGS}.isdisjoint(map(plain, cells))
         if known and (start.delimiter != SPACE or starts[0][0].delimiter == SPACE):
             return start
-    if not starts:
-        return None
+    if not starts:  # one column
+        index = next((index for index, line in enumerate(lines) if line.strip()), None)
+        if index is None:
+            return None
+        return Start(index, ",", plain(lines[index]) in (*HEADINGS["path"], *ID_HEADINGS))
     start, cells = starts[0]
     return start._replace(headed=not any(map(str.isdigit, cells[0])) and "/" not in cells[0])
 

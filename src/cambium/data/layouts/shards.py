@@ -1,0 +1,60 @@
+"""Hugging Face datasets on a disk: Parquet or Arrow files that hold the images themselves."""
+
+import os
+
+from cambium.data import vocabulary
+from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.label_tables import read_sheets, require_sheet
+from cambium.data.layouts.tree import Tree
+from cambium.data.listing import Document
+from cambium.data.splits import Split
+from cambium.data.spool import Spool
+from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
+from cambium.data.tables.locating import Locator
+from cambium.errors import CambiumError, some
+
+
+def read_shards(tree: Tree, choices: Choices) -> Reading | None:
+    """Read `data/train-00000-of-00002.parquet` and the like, or what `save_to_disk` wrote."""
+    if tree.class_like_folders:
+        return None
+    shards = [
+        Document(folder, name)
+        for _, folder in tree.top.walk()
+        for name in folder.other_files
+        if name.lower().endswith(SHARD_SUFFIXES) and not name.startswith("cache-")
+    ]
+    splits = {shard: _split(tree, shard) for shard in shards}
+    others = [shard for shard in shards if splits[shard] is None and "train" in splits.values()]
+    shards = [shard for shard in shards if shard not in others]
+    if not shards:
+        return None
+    spool = Spool()
+    first = read_shard(shards[0], spool)
+    if not any(map(first.holds_images, first.columns)):
+        return None  # it is a table of paths, or of something else
+    configurations = sorted(set(map(_configuration, shards)))
+    if len(configurations) > 1:
+        raise CambiumError(f"{tree.top} holds several datasets. Give one: {some(configurations)}.")
+
+    locator = Locator(tree.top, tree.split_of)
+    tables = [first, *(read_shard(shard, spool) for shard in shards[1:])]
+    sheets = [
+        require_sheet(table, shard.folder, locator, choices, splits[shard])
+        for shard, table in zip(shards, tables, strict=True)
+        if len(table)
+    ]
+    reading = read_sheets(sheets, choices, f"{shards[0].suffix[1:].capitalize()} files")
+    reading.leave_out(len(others), "file", "outside the splits", map(tree.name, others))
+    return reading
+
+
+def _split(tree: Tree, shard: Document) -> Split | None:
+    by_folder = None if shard.folder is tree.top else vocabulary.mentioned_split(shard.folder.name)
+    return tree.split_of_document(shard) or by_folder
+
+
+def _configuration(shard: Document) -> str:
+    """Return the folder of the dataset that a file belongs to. A repository may hold several."""
+    folder = shard.folder
+    return os.path.dirname(folder.path) if vocabulary.mentioned_split(folder.name) else folder.path
