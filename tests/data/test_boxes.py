@@ -69,11 +69,9 @@ LAYOUTS = {
         {"data.yaml": "train: ../train/images\nval: ../valid/images\ntest: ../x\nnames: [cat, no]"},
     ),
     "Ultralytics": yolo(
-        "images/north/1.png",
-        "images/south/1.png",
-        {
-            "d.yaml": "path: /x\ntrain: images/north\nval: [/x/images/south]\nnames:\n 1: no\n 0: cat"
-        },
+        "images/up/1.png",
+        "images/in/1.png",
+        {"d.yaml": "path: /x\ntrain: images/up\nval: [/x/images/in]\nnames:\n 1: no\n 0: cat"},
     ),
     "classes.txt": yolo("images/train/1.png", "images/val/1.png", {"classes.txt": "cat\r\nno\r\n"}),
     "Darknet": yolo(
@@ -147,8 +145,8 @@ def test_boxes_scale_with_a_resized_photo_but_not_to_another_shape(tmp_path):
 
 def test_a_photo_is_decoded_once_for_all_its_boxes(tmp_path, monkeypatch):
     decoded = []
-    decode = boxes.decode
-    monkeypatch.setattr(boxes, "decode", lambda content: decoded.append(1) or decode(content))
+    decode = boxes.Photo.read
+    monkeypatch.setattr(boxes.Photo, "read", lambda content: decoded.append(1) or decode(content))
     train = read(write(tmp_path, LAYOUTS["classes.txt"])).train
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda source: source.read(), list(train.sources) * 10))

@@ -1,26 +1,27 @@
 """The choices that settle how ambiguous data is read."""
 
 import shlex
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import Field, PositiveInt
 
 from cambium.settings import Settings
 
 Purpose = Literal["learn", "test", "run"]
 """Which splits a caller uses: the training one, the held-out one if there is one, or both."""
 
+Column = Annotated[str, Field(coerce_numbers_to_str=True)]
+"""A heading, or a position from 1 in a table without a header."""
+
 
 class ReadOptions(Settings):
     """Which columns of a table, and which level of nested folders, hold what."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True)  # columns without a header are numbered
-
-    path_column: str | None = None
+    path_column: Column | None = None
     """The column with each image's path, id or content."""
-    label_column: str | None = None
+    label_column: Column | None = None
     """The column with each image's class."""
-    split_column: str | None = None
+    split_column: Column | None = None
     """The column that tells training rows from test rows, or `none`."""
     class_level: PositiveInt | Literal["last"] | None = None
     """The level of nested folders that names the classes: 1 is the top, `last` holds the images."""

@@ -1,6 +1,5 @@
 """Boxes as examples: each is cropped from its upright photo."""
 
-import io
 import math
 import threading
 from collections import OrderedDict
@@ -8,9 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
-from PIL import ExifTags, Image
-
-from cambium.data.decoding import as_file, decode
+from cambium.data.decoding import Photo, open_image, orientation
 from cambium.data.layouts.base import Reading
 from cambium.data.sources import Source
 from cambium.data.splits import Split
@@ -48,7 +45,7 @@ class Box(NamedTuple):
         return shortest > 0 if self.relative else shortest >= 1
 
 
-class Photo(NamedTuple):
+class BoxedPhoto(NamedTuple):
     split: Split
     source: Source
     boxes: list[Box]
@@ -56,7 +53,7 @@ class Photo(NamedTuple):
     """The width and height that the annotations state."""
 
 
-def add_boxes(reading: Reading, photos: Iterable[Photo]) -> None:
+def add_boxes(reading: Reading, photos: Iterable[BoxedPhoto]) -> None:
     """Add an example for each box."""
     cropper = Cropper()
     reading.noun = "box"
@@ -82,7 +79,7 @@ class CropJob:
 
     __slots__ = ("lock", "photo")
 
-    def __init__(self, photo: Photo) -> None:
+    def __init__(self, photo: BoxedPhoto) -> None:
         self.photo = photo
         self.lock = threading.Lock()
 
@@ -113,55 +110,54 @@ class Cropper:
                 self._bytes -= sum(map(len, self._crops.popitem(last=False)[1]))
 
 
-def _crop_all(photo: Photo) -> list[bytes]:
+def _crop_all(photo: BoxedPhoto) -> list[bytes]:
     """Return each box as an image file, which is empty for a box outside the photo."""
     try:
         content = photo.source.read()
     except CambiumError as error:  # the box's own name has the photo's
         raise CambiumError(str(error).removeprefix(f"{photo.source.name}: ")) from error
-    image = decode(content)
-    width, height = image.size
+    decoded = Photo.read(content)
+    width, height = decoded.image.size
     crops = []
-    for box in _as_shares(photo, image.size, content):
+    for box in _as_shares(photo, (width, height), content):
         left = min(max(round(box.left * width), 0), width - 1)
         top = min(max(round(box.top * height), 0), height - 1)
         right = max(min(round(box.right * width), width), left + 1)
         bottom = max(min(round(box.bottom * height), height), top + 1)
-        crops.append(as_file(image.crop((left, top, right, bottom))) if box.has_area(None) else b"")
+        crops.append(
+            decoded.crop((left, top, right, bottom)).as_file() if box.has_area(None) else b""
+        )
     return crops
 
 
-def _as_shares(photo: Photo, upright: Size, content: bytes) -> list[Box]:
+def _as_shares(photo: BoxedPhoto, upright: Size, content: bytes) -> list[Box]:
     """Express the boxes as shares of the upright photo.
 
     A stated size of the same shape means that the photos were scaled afterwards. A turned shape
     means that the tool ignored the EXIF orientation, unless the boxes only fit the upright photo.
     """
     stated = photo.size or upright
-    orientation = 1
+    turn = 1
     if not _same_shape(stated, upright):
         turned = (stated[1], stated[0])
-        if _same_shape(turned, upright):
-            orientation = (
-                Image.open(io.BytesIO(content)).getexif().get(ExifTags.Base.Orientation, 1)
-            )
-        if orientation not in (5, 6, 7, 8):
+        turn = orientation(open_image(content))
+        if turn < 5 or not _same_shape(turned, upright):
             raise CambiumError(
                 f"the photo has {upright[0]} by {upright[1]} pixels, but its boxes were drawn on "
                 f"one of {stated[0]:g} by {stated[1]:g}"
             )
         if _all_fit(photo.boxes, turned) and not _all_fit(photo.boxes, stated):
             stated = turned
-            orientation = 1
+            turn = 1
     shares = []
     for box in photo.boxes:
         width, height = (1, 1) if box.relative else stated
         xs = [box.left / width, box.right / width]
         ys = [box.top / height, box.bottom / height]
-        if orientation != 1:  # 5 transposes; 6 and 7 also mirror, and 7 and 8 flip
+        if turn != 1:  # 5 to 8 transpose; 6 and 7 then mirror, and 7 and 8 flip
             xs, ys = ys, xs
-            xs = [1 - x for x in xs] if orientation in (6, 7) else xs
-            ys = [1 - y for y in ys] if orientation in (7, 8) else ys
+            xs = [1 - x for x in xs] if turn in (6, 7) else xs
+            ys = [1 - y for y in ys] if turn in (7, 8) else ys
         shares.append(Box(box.label, min(xs), min(ys), max(xs), max(ys), relative=True))
     return shares
 

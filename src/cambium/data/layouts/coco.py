@@ -7,7 +7,7 @@ from typing import Any
 
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, Photo, add_boxes
+from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
 from cambium.data.layouts.tree import Tree
 from cambium.data.listing import Document
 from cambium.data.splits import Split
@@ -63,7 +63,7 @@ def read_coco_files(
     files: Sequence[tuple[Document, Any, Split | None]], locator: Locator
 ) -> Reading:
     reading = Reading("COCO")
-    photos: dict[str, tuple[Photo, Document]] = {}
+    photos: dict[str, tuple[BoxedPhoto, Document]] = {}
     crowds = 0
     # Held-out files come first, so that a photo which is in two splits is not learnt.
     for document, content, split in sorted(files, key=lambda file: file[2] in (None, "train")):
@@ -90,7 +90,7 @@ def read_coco_files(
 
 def _photos(
     document: Document, content: Any, split: Split | None, locator: Locator, reading: Reading
-) -> list[Photo]:
+) -> list[BoxedPhoto]:
     """Return a file's photos with their boxes. A file without boxes labels whole photos."""
     categories = {str(each["id"]): str(each["name"]) for each in content["categories"]}
     has_regions = any(
@@ -114,7 +114,7 @@ def _photos(
         missing += path is None
         path = path or locator.as_written(name, document.folder)
         size = (float(image.get("width") or 0), float(image.get("height") or 0))
-        photo = Photo(
+        photo = BoxedPhoto(
             split or locator.split_of(os.path.dirname(path)) or "train",
             document.folder.storage.source(path),
             boxes.pop(str(image["id"]), []),

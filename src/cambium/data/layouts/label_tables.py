@@ -9,7 +9,7 @@ from functools import cached_property
 from cambium.data import names
 from cambium.data.decoding import is_image_name
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, Photo, add_boxes
+from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
 from cambium.data.listing import Folder
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
@@ -221,7 +221,7 @@ def _has_boxes(sheet: Sheet) -> bool:
     return has_corners and not sheet.table.holds_images(sheet.columns.path)
 
 
-def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[Photo]:
+def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[BoxedPhoto]:
     """Gather the boxes of a table that has their corners, by photo."""
     table = sheet.table
     headings = table.headed_as(BOX_HEADINGS)
@@ -239,4 +239,4 @@ def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[Photo]
     for row, box in boxes.items():
         by_photo[splits[row], str(sheet.images[row])].append(box._replace(relative=relative))
     source = sheet.start.storage.source
-    return [Photo(split, source(path), each) for (split, path), each in by_photo.items()]
+    return [BoxedPhoto(split, source(path), each) for (split, path), each in by_photo.items()]

@@ -21,7 +21,7 @@ def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -
     if "train" not in parts and purpose != "test":
         raise CambiumError(
             f"{name} has only test or validation data, and no training images: no train/ folder "
-            "and no training rows. To learn it all the same, give that split's own folder or table, "
+            "and no training rows. To learn it anyway, give that split's own folder or table, "
             f"or ignore a table's splits with {flag('split_column', 'none')}."
         )
     held_out: Split | None = for_testing({split: split for split in parts})

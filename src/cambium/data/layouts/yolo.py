@@ -7,7 +7,7 @@ from typing import Any
 
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, Photo, add_boxes
+from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
 from cambium.data.layouts.tree import Tree
 from cambium.data.listing import Document, Folder
 from cambium.data.splits import Split
@@ -48,7 +48,7 @@ def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> R
             unlisted += 1
         else:
             boxes = _boxes(label_files[path], names, settings) if path in label_files else []
-            photos.append(Photo(split, tree.top.storage.source(path), boxes))
+            photos.append(BoxedPhoto(split, tree.top.storage.source(path), boxes))
     reading = Reading(f"YOLO with {tree.name(origin)}" if origin else "YOLO without class names")
     add_boxes(reading, photos)
     reading.leave_out(unlisted, "photo", "outside the splits")

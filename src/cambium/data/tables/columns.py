@@ -163,6 +163,8 @@ def _is_descriptive(column: str) -> bool:
 
 def _may_hold_labels(table: Table, column: str) -> bool:
     """Rule out descriptions, measurements, empty columns, and those that count the rows."""
+    if column in table.class_names:
+        return True
     cells = table.sample(column)
     if (
         _is_descriptive(column)
