@@ -2,6 +2,7 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import MLP, TINY, TINY_VIT, digits, snapshot
@@ -11,7 +12,7 @@ from cambium import CambiumError, Model
 from cambium.data.read_options import ReadOptions
 from cambium.experiments import benchmark_data, machine
 from cambium.experiments.sweeps import local
-from cambium.experiments.sweeps.work import work
+from cambium.experiments.sweeps.work import Outcome, work
 from cambium.store import versions
 from cambium.workers import workers
 
@@ -145,6 +146,24 @@ def test_peak_memory_is_neither_the_parents_nor_the_previous_runs():
     assert in_worker < peak - 100
     assert machine.reset_peak_memory()
     assert machine.peak_memory_mb() < peak - 300
+
+
+def test_a_worker_goes_on_only_with_runs_that_load_the_same(tmp_path, monkeypatch):
+    started = []
+
+    class Worker(ThreadPoolExecutor):
+        def __init__(self, count, threads):
+            super().__init__(count)
+            started.append(self)
+
+        def shutdown(self, kill_workers=False, **options):
+            super().shutdown(**options)
+
+    monkeypatch.setattr(local, "workers", Worker)
+    monkeypatch.setattr(local, "_work_quietly", lambda job: (Outcome(job.folder, "finished"), True))
+    (tmp_path / "grid.toml").write_text(SWEEP + '[grid]\nmethod = ["er", "lda"]\nseed = [1, 2, 3]')
+    assert len(cambium.sweep(tmp_path / "grid.toml", out=tmp_path).runs) == 6
+    assert len(started) == 2
 
 
 @pytest.mark.parametrize("backbone", [TINY_VIT, MLP, "./a-folder"])

@@ -74,6 +74,7 @@ def holding_lock(path: Path, wait: bool = True) -> Iterator[None]:
     With `wait`, it nests within a thread. Without, a live holder raises `filelock.Timeout`.
     """
     lock = filelock.FileLock(path, is_singleton=wait, fallback_to_soft=False)
+    held: AbstractContextManager[object]
     try:
         held = lock.acquire(timeout=-1 if wait else 0)
     except OSError as error:

@@ -16,6 +16,10 @@ from cambium.experiments.sweeps.plan import Job
 from cambium.experiments.sweeps.work import Outcome, work
 from cambium.workers import workers
 
+# Libraries, weights and images stay in a worker's memory after its run. So that they do not count
+# towards the next run's peak, it goes on only with runs that agree in these options.
+LOADED = ("config", "method", "backbone", "weights", "image_size", "precision", "data", "test_data")
+
 
 def run(jobs: Sequence[Job], at_a_time: int, devices: Sequence[str]) -> Iterator[Outcome]:
     """The workers share the cores, and take the devices in turn."""
@@ -41,11 +45,16 @@ def run(jobs: Sequence[Job], at_a_time: int, devices: Sequence[str]) -> Iterator
                     outcome = Outcome(job.folder, "failed", error=f"Its process ended. {cause}")
                 else:
                     outcome, reusable = future.result()
+                reusable = reusable and bool(waiting) and _load_the_same(job, waiting[0])
                 if not reusable:
                     executor.shutdown(kill_workers=True)
                 if waiting:
                     start(executor if reusable else None, device)
                 yield outcome
+
+
+def _load_the_same(first: Job, second: Job) -> bool:
+    return all(first.values.get(name) == second.values.get(name) for name in LOADED)
 
 
 def _work_quietly(job: Job) -> tuple[Outcome, bool]:
