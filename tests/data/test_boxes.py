@@ -1,11 +1,12 @@
 """COCO's and YOLO's boxes, each of which is an example."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import label_names, noise
+from helpers import forgeries, label_names, noise
 from PIL import Image, ImageOps
 
 from cambium import CambiumError
@@ -33,7 +34,7 @@ def coco(file_name, width=40, height=20):
         {"category_id": 3, "bbox": [4, 2, 8, 10]},
         {"category_id": 7, "bbox": [20, 10, 25.0, 15.0]},  # it overhangs
         {"category_id": 3, "bbox": [0, 0, 40, 20], "iscrowd": 1},
-        {"category_id": 3, "bbox": [5, 5, 0, 3]},
+        {"category_id": 3, "bbox": [5, 5, 0, 3], "iscrowd": "0"},
     ]
     return {
         "images": [{"id": 0, "file_name": file_name, "width": width, "height": height}],
@@ -176,3 +177,33 @@ def test_boxes_within_class_folders_need_a_choice(tmp_path):
         read(write(tmp_path, {"classes.txt": "cat\nno"}))
     assert read(tmp_path, None, ReadOptions(class_level=1)).train.classes == ("a", "b")
     assert_cropped(read(tmp_path / "classes.txt").train)
+
+
+def test_a_box_outside_the_photo_is_left_out(tmp_path):
+    content = coco("1.png")
+    content["annotations"][3]["bbox"] = [2, 25, 5, 5]
+    assert_cropped(read(write(tmp_path, {"1.png": PHOTO, "a.json": content})).train)
+
+
+STUDIO_RESULT = {"from_name": "kind", "value": {"choices": ["cat"]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", coco("1.png")),
+        ("a.json", [{"data": {"image": "1.png"}, "annotations": [{"result": [STUDIO_RESULT]}]}]),
+        ("a.json", [{"file": "1.png", "label": "cat", "split": "train"}]),
+        ("data.yaml", {"train": ["."], "val": "1.txt", "names": ["cat", "no"]}),
+    ],
+)
+def test_odd_values_give_a_reading_or_a_message(tmp_path, name, content):
+    write(tmp_path, {"1.png": PHOTO, "1.txt": YOLO_LINES})
+    outcomes = set()
+    for forged in forgeries(content, [None, -1, 1e308, "", "1.png", [], [[1]], {"a": 1}]):
+        outcome = "refused"
+        with contextlib.suppress(CambiumError):
+            assert read(write(tmp_path, {name: forged}) / name).train.ids
+            outcome = "read"
+        outcomes.add(outcome)
+    assert outcomes == {"read", "refused"}

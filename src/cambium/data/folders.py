@@ -1,5 +1,6 @@
 """Folders whose layout is known beforehand, as those of named datasets and domains are."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,12 +13,17 @@ from cambium.data.read_options import ReadOptions
 from cambium.data.splits import Split, Splits
 from cambium.errors import CambiumError
 
+log = logging.getLogger(__name__)
+
 
 def read_folders(root: Path) -> Splits:
     """Read class folders, with or without splits. Deeper folders belong to the class above."""
     choices = Choices(remembered=ReadOptions(class_level=1))
     reading = read_class_folders(tree.Tree(Folder(root)), choices)
-    return as_splits(reading, str(root), choices, "run")
+    splits = as_splits(reading, str(root), choices, "run")
+    if reading.left_out:
+        log.warning("Left out of %s: %s.", root, "; ".join(reading.left_out))
+    return splits
 
 
 def image_files(folder: str | Path) -> Iterator[str]:

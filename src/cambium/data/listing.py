@@ -146,13 +146,16 @@ class Folder:
 
     def leads_up(self) -> bool:
         """Tell whether this is a link to a folder above it."""
-        return self.storage.real_path(self.path) in self._real_paths_above()
+        return bool(self.folders) and self.storage.real_path(self.path) in self._real_paths_above()
 
     def walk(self) -> Iterator[tuple[tuple[str, ...], "Folder"]]:
         """Yield this folder and each one below it, with the names that lead there.
 
         Links are followed, but to no folder twice, nor up to where other classes and splits are.
         """
+        if not self.folders:  # the usual class folder, which needs no look at links
+            yield (), self
+            return
         seen = self._real_paths_above()
         pending: list[tuple[tuple[str, ...], Folder]] = [((), self)]
         while pending:

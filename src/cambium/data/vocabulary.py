@@ -18,6 +18,7 @@ def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+UNLABELLED = word_set("unlabeled unlabelled")
 # Words for a collection of images as a whole: `flower_photos`, `dataset-resized`.
 COLLECTION_WORDS = word_set("images imgs photos pics pictures data dataset datasets")
 # A folder whose name has only these words and numbers holds files, and names no class.
@@ -31,7 +32,8 @@ BATCH_WORDS = CONTAINER_WORDS | word_set(
     "session shoot day week month year round run take part lot scan capture import delivery visit "
     "shift roll cam camera phone video clip seq sequence folder new old more added copy original "
     "originals augmented edited misc v am pm morning afternoon evening front back side top bottom "
-    "left right first second third a b c q w t z "
+    "left right tray shelf slide site trip dump backup download downloads recording burst "
+    "first second third a b c q w t z "
     "jan feb mar apr may jun jul aug sep sept oct nov dec january february march april june july "
     "august september october november december "
     "monday tuesday wednesday thursday friday saturday sunday"

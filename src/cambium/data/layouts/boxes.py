@@ -59,9 +59,11 @@ def add_boxes(reading: Reading, photos: Iterable[BoxedPhoto]) -> None:
     reading.noun = "box"
     degenerate = empty = 0
     for photo in photos:
-        # A stated size may be turned by a quarter, which only the photo can show.
-        side = max(photo.size) if photo.size else None
-        kept = [box for box in photo.boxes if box.has_area((side, side) if side else None)]
+        kept = [box for box in photo.boxes if box.has_area(photo.size)]
+        if photo.size and len(kept) < len(photo.boxes):
+            turned = [box for box in photo.boxes if box.has_area(photo.size[::-1])]
+            if len(turned) > len(kept) and _is_turned(photo.source):
+                kept = turned
         degenerate += len(photo.boxes) - len(kept)
         empty += not photo.boxes
         job = CropJob(photo._replace(boxes=kept))
@@ -72,6 +74,14 @@ def add_boxes(reading: Reading, photos: Iterable[BoxedPhoto]) -> None:
             reading.add(photo.split, source, box.label)
     reading.leave_out(degenerate, "box", "without area")
     reading.leave_out(empty, "photo", "without boxes")
+
+
+def _is_turned(source: Source) -> bool:
+    """Tell whether EXIF turns a photo by a quarter, so that a stated size may be turned too."""
+    try:
+        return orientation(open_image(source.read())) >= 5
+    except CambiumError:  # it is reported with the other unreadable images
+        return False
 
 
 class CropJob:

@@ -28,6 +28,7 @@ def read_class_folders(
     """Label each image by a folder above it. `held_out` has the paths that tables mark as such."""
     reading = Reading("class folders", options=["class_level"])
     leaves = _with_inner_splits(_labelled_leaves(tree, choices, reading))
+    leaves = _without_unlabelled(tree, leaves, reading)
     categories = _without_batches([leaf.names for leaf in leaves])
     level = _choose_level(tree, leaves, categories, choices)
     if level != "last" and level > max(map(len, categories)):
@@ -108,6 +109,17 @@ def _labelled_leaves(tree: Tree, choices: Choices, reading: Reading) -> list[Lea
     _leave_out_folders(tree, reading, unlabelled, "without labels")
     _leave_out_folders(tree, reading, others, "outside the splits")
     return leaves
+
+
+def _without_unlabelled(tree: Tree, leaves: list[Leaf], reading: Reading) -> list[Leaf]:
+    """Drop the folder in which Roboflow and others keep the images that have no class yet."""
+    labelled = [leaf for leaf in leaves if leaf.names[0].lower() not in vocabulary.UNLABELLED]
+    if not labelled:
+        return leaves
+    folders = [leaf.folder for leaf in leaves if leaf.names[0].lower() in vocabulary.UNLABELLED]
+    count = sum(len(folder.images) for folder in folders)
+    reading.leave_out(count, "photo", "without labels", map(tree.name, folders))
+    return labelled
 
 
 def _names_no_class(leaf: Leaf, split: Split | None) -> bool:
@@ -221,10 +233,11 @@ def _choose_level(
         if given != "last" and given > max(len(leaf.names) for leaf in leaves):
             raise CambiumError(f"{tree.root} has no folders at level {given}. It has:\n{readings}")
         return given
-    if not _is_nested(leaves, categories):
-        return 1
-
     remembered = choices.remembered.class_level
+    # One and the same subfolder in every class tells nothing apart, unless classes came so before.
+    is_uniform = len(classes[1]) > 1 and len({path[1:] for path in categories}) == 1
+    if not _is_nested(leaves, categories) or (is_uniform and remembered in (None, 1)):
+        return 1
     if remembered == "last" or (remembered and remembered <= depth):
         # Data that is cut at another height has the model's classes at another level.
         known = set(map(names.key, choices.known_classes))
@@ -243,9 +256,6 @@ def _choose_level(
 
 def _is_nested(leaves: list[Leaf], categories: list[Names]) -> bool:
     """Tell whether some top folder keeps most of its images in folders that could be classes."""
-    tops = {path[0] for path in categories}
-    if len(tops) > 1 and len({path[1:] for path in categories}) == 1:
-        return False  # every class has the same single subfolder
     surplus: Counter[str] = Counter()
     for leaf, path in zip(leaves, categories, strict=True):
         surplus[path[0]] += len(leaf.folder.images) * (1 if len(path) > 1 else -1)

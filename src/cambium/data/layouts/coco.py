@@ -13,6 +13,7 @@ from cambium.data.listing import Document
 from cambium.data.splits import Split
 from cambium.data.tables.locating import Locator
 from cambium.data.tables.records import parse_json
+from cambium.data.tables.table import as_cell
 from cambium.errors import CambiumError, some
 
 # The original download has these beside `instances_*.json`, for the same images.
@@ -69,7 +70,7 @@ def read_coco_files(
     for document, content, split in sorted(files, key=lambda file: file[2] in (None, "train")):
         try:
             listed = _photos(document, content, split, locator, reading)
-            crowds += sum(bool(each.get("iscrowd")) for each in content["annotations"])
+            crowds += sum(map(_is_crowd, content["annotations"]))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             fault = f"{error} is missing" if isinstance(error, KeyError) else error
             raise CambiumError(f"{document} is not valid COCO: {fault}.") from None
@@ -92,7 +93,7 @@ def _photos(
     document: Document, content: Any, split: Split | None, locator: Locator, reading: Reading
 ) -> list[BoxedPhoto]:
     """Return a file's photos with their boxes. A file without boxes labels whole photos."""
-    categories = {str(each["id"]): str(each["name"]) for each in content["categories"]}
+    categories = {str(each["id"]): str(as_cell(each["name"])) for each in content["categories"]}
     has_regions = any(
         each.get("bbox") or each.get("segmentation") for each in content["annotations"]
     )
@@ -101,7 +102,7 @@ def _photos(
         label = categories.get(str(annotation["category_id"]))
         if label is None:
             raise ValueError(f"it has no category {annotation['category_id']!r}")
-        if not annotation.get("iscrowd"):
+        if not _is_crowd(annotation):
             boxes[str(annotation["image_id"])].append(_box(label, annotation))
     # Label Studio draws on the upright photo, but states the size without the EXIF orientation.
     is_upright = "Label Studio" in str(content.get("info"))
@@ -136,6 +137,10 @@ def _photos(
         reading.splits.pop(split or "train", None)
         return []
     return photos
+
+
+def _is_crowd(annotation: dict[str, Any]) -> bool:
+    return bool(int(annotation.get("iscrowd") or 0))
 
 
 def _box(label: str, annotation: dict[str, Any]) -> Box:

@@ -107,7 +107,12 @@ def require_sheet(
             )
         if any(map(is_image_name, cells)):
             return Sheet(table, choose_columns(table, column, choices), start, locator, split)
-    where = f"below {locator.searched}" if locator.searched else "as a path from the current folder"
+    if locator.searched is None:
+        raise CambiumError(
+            f"No column of {table.name} holds images or their paths. Its columns are "
+            f"{some(list(map(repr, table.columns)), 10)}. Add one with each image's whole path."
+        )
+    where = f"below {locator.searched}"
     raise CambiumError(
         f"{table.name} needs a header row with the columns 'path' and 'label'. None of its columns "
         f"({some(list(map(repr, table.columns)), 10)}) leads to an image {where}. Put the images "

@@ -16,13 +16,14 @@ def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -
     _drop_hidden_labels(reading)
     parts = {split: examples for split, examples in reading.splits.items() if examples.sources}
     if not parts:
-        passed_over = f" Left out: {'; '.join(reading.left_out)}." if reading.left_out else ""
-        raise CambiumError(f"No labels were found in {name} ({reading.layout}).{passed_over}")
+        raise CambiumError(
+            f"No labels were found in {name} ({reading.layout}).{_left_out(reading)}"
+        )
     if "train" not in parts and purpose != "test":
         raise CambiumError(
             f"{name} has only test or validation data, and no training images: no train/ folder "
             "and no training rows. To learn it anyway, give that split's own folder or table, "
-            f"or ignore a table's splits with {flag('split_column', 'none')}."
+            f"or ignore a table's splits with {flag('split_column', 'none')}.{_left_out(reading)}"
         )
     held_out: Split | None = for_testing({split: split for split in parts})
     if not choices.literal_labels:
@@ -61,7 +62,11 @@ def describe(reading: Reading, name: str, splits: Splits, purpose: Purpose) -> s
     line = (
         f"Read {name} as {reading.layout}: {counted(len(classes), 'class')} ({examples}), {amount}."
     )
-    return f"{line} Left out: {'; '.join(reading.left_out)}." if reading.left_out else line
+    return line + _left_out(reading)
+
+
+def _left_out(reading: Reading) -> str:
+    return f" Left out: {'; '.join(reading.left_out)}." if reading.left_out else ""
 
 
 def _drop_hidden_labels(reading: Reading) -> None:

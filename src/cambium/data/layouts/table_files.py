@@ -28,7 +28,6 @@ from cambium.data.tables.table import HEADINGS, Table
 from cambium.data.tables.text import read_text_table
 from cambium.errors import CambiumError, some
 
-SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *records.SUFFIXES, ".parquet")
 UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".mat", ".xml")
 ANNOTATION_FOLDERS = vocabulary.word_set("annotations labels meta metadata lists splits")
@@ -118,7 +117,10 @@ def _find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], l
         try:
             table = load_table(document)
         except CambiumError as error:
-            if _is_expected(document) or document.suffix in SPREADSHEET_SUFFIXES:
+            is_other = document.suffix in (".txt", ".xml", ".mat") or isinstance(
+                error, records.OtherJsonError
+            )
+            if _is_expected(document) or not is_other:
                 faults.append(Fault(document, error))
             continue
         is_expected = _is_expected(document) or bool(table.headed_as(HEADINGS["label"]))

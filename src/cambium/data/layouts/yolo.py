@@ -21,7 +21,7 @@ BOX_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+\d.,eE]+){4,}\s*")
 
 
 def names_classes(document: Document) -> bool:
-    return document.suffix in (*YAML_SUFFIXES, ".names") or document.name in NAMES_FILES
+    return document.suffix in (*YAML_SUFFIXES, ".names") or document.name.lower() in NAMES_FILES
 
 
 def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> Reading | None:
@@ -67,7 +67,7 @@ def _label_files(top: Folder) -> Iterator[tuple[str, Document]]:
             name[:-4]: Document(place, name)
             for place in places
             for name in (place.other_files if place and folder.images else ())
-            if place and name.lower().endswith(".txt") and name not in NAMES_FILES
+            if place and name.lower().endswith(".txt") and name.lower() not in NAMES_FILES
         }
         for name, path in zip(folder.images, folder.image_paths(), strict=True) if texts else ():
             if document := texts.get(name.rpartition(".")[0]):

@@ -1,5 +1,6 @@
 """Which columns of a table hold the images, the splits and the labels."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -196,8 +197,8 @@ def _marks_one_each(table: Table, columns: tuple[str, ...]) -> bool:
 
 
 def _one_hot_columns(table: Table, free: list[str]) -> tuple[str, ...]:
-    if table.name.endswith("_classes.csv") and all(_is_boolean(table, each) for each in free):
-        return tuple(free)  # Roboflow's, whatever its classes are called
+    if os.path.basename(table.name).lower() == "_classes.csv":  # Roboflow's
+        return tuple(column for column in free if not plain(column).startswith("unnamed"))
     if not table.headed or table.class_names or table.find("annotation_id"):
         return ()
     boolean = tuple(

@@ -9,11 +9,11 @@ from typing import Any
 from cambium.data.layouts.base import Choices
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
-from cambium.data.tables.columns import TRUE, Columns
+from cambium.data.tables.columns import FALSE, TRUE, Columns
 from cambium.data.tables.table import Table, as_cell, plain
+from cambium.data.vocabulary import UNLABELLED
 from cambium.errors import CambiumError, some
 
-UNLABELLED = ("unlabeled", "unlabelled")  # the column that Roboflow adds
 LONGEST_LIST = 10_000  # characters in a cell that may be a list written out
 
 
@@ -60,7 +60,12 @@ def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
     classes = [heading for heading in headings if plain(heading) not in UNLABELLED]
     labels = []
     for row in range(len(table)):
-        marked = [name for name in classes if str(table.columns[name][row]).lower() in TRUE]
+        cells = {name: str(table.columns[name][row]).lower() for name in classes}
+        if faulty := [
+            name for name, cell in cells.items() if cell not in TRUE and cell not in FALSE
+        ]:
+            raise CambiumError(f"{table.place(row)}: the cell under {faulty[0]!r} is not 0 or 1.")
+        marked = [name for name, cell in cells.items() if cell in TRUE]
         if len(marked) > 1:
             advice = f"To learn one column's values, give {flag('label_column', marked[0])}."
             raise CambiumError(f"{_several(table, row, marked)} {advice}")

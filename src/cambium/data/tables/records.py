@@ -1,5 +1,6 @@
 """Tables in JSON: lists of records, JSON Lines, and Label Studio's tasks."""
 
+import io
 import json
 from typing import Any
 
@@ -12,6 +13,10 @@ from cambium.errors import CambiumError
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
+class OtherJsonError(CambiumError):
+    """A file is sound JSON, but no list of images."""
+
+
 def parse_json(document: Document) -> Any:
     """Parse a JSON file. JSON Lines give a list, whatever the file's extension."""
     text = document.text(*LIMIT)
@@ -22,9 +27,10 @@ def parse_json(document: Document) -> Any:
             if error.msg != "Extra data":
                 raise
         records = []
-        for number, line in enumerate(text.split("\n"), 1):
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
             try:
-                records += [json.loads(line)] if line.strip() else []
+                if line.strip():
+                    records.append(json.loads(line))
             except json.JSONDecodeError as error:
                 raise ValueError(f"{error.msg} in line {number}") from None
         return records
@@ -39,7 +45,7 @@ def read_json_table(document: Document) -> Table:
     elif isinstance(content, dict) and document.suffix != ".json":
         content = [content]  # JSON Lines of one line
     if not isinstance(content, list) or not all(isinstance(each, dict) for each in content):
-        raise CambiumError(
+        raise OtherJsonError(
             f"{document} is JSON of an unsupported layout. Cambium reads a list of records with "
             "a path and a label each, Label Studio's exports, and COCO."
         )
@@ -70,8 +76,10 @@ def _flatten_task(document: Document, task: dict[str, Any]) -> list[dict[str, An
                     f"{document} labels regions. Export them from Label Studio as COCO or YOLO."
                 )
             if "choices" in value:
-                row[result.get("from_name", "choice")] = value["choices"]
+                row[str(result.get("from_name") or "choice")] = value["choices"]
             elif "taxonomy" in value:
-                row[result.get("from_name", "choice")] = [path[-1] for path in value["taxonomy"]]
+                row[str(result.get("from_name") or "choice")] = [
+                    path[-1] for path in value["taxonomy"]
+                ]
         rows.append(row)
     return rows or [{**task["data"], "annotation_id": ""}]

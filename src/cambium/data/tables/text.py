@@ -89,8 +89,7 @@ def _find_start(lines: list[str]) -> Start | None:
     for index, line in enumerate(lines):
         for delimiter in DELIMITERS:
             cells = _cells(line, delimiter)
-            headings = set(map(plain, cells))
-            if headings & {*HEADINGS["path"], *ID_HEADINGS} and headings & set(HEADINGS["label"]):
+            if _has_path_heading(cells) and any(plain(cell) in HEADINGS["label"] for cell in cells):
                 return Start(index, delimiter, headed=True)
         if delimiter_found := _delimiter_beside_image(line):
             return _start_at_or_above(lines, index, delimiter_found)
@@ -109,21 +108,24 @@ def _delimiter_beside_image(line: str) -> str | None:
 
 
 def _start_at_or_above(lines: list[str], index: int, delimiter: str) -> Start:
-    """Take the nearest line above the first image for the header, if it is as wide as a row."""
+    """Find the header above the first image: by a known heading, or as the nearest full row."""
     width = sum(map(bool, _cells(lines[index], delimiter)))
-    for above in reversed(range(index)):
-        headings = [cell for cell in _cells(lines[above], delimiter) if cell]
-        if not headings:
-            continue
-        known = not {*HEADINGS["path"], *ID_HEADINGS}.isdisjoint(map(plain, headings))
-        if delimiter == SPACE:
-            fits = known and len(headings) == width
-        else:
-            fits = len(headings) >= max(2, width - 1)  # pandas leaves its index without a heading
-        if fits:
+    rows = [(above, list(filter(None, _cells(lines[above], delimiter)))) for above in range(index)]
+    rows = [(above, cells) for above, cells in reversed(rows) if cells]
+    # pandas leaves its index without a heading.
+    least = width if delimiter == SPACE else max(2, width - 1)
+    for above, cells in rows:
+        if _has_path_heading(cells) and (
+            len(cells) == least or (delimiter != SPACE and len(cells) > least)
+        ):
             return Start(above, delimiter, headed=True)
-        break
+    if rows and delimiter != SPACE and len(rows[0][1]) >= least:
+        return Start(rows[0][0], delimiter, headed=True)
     return Start(index, delimiter, headed=False)
+
+
+def _has_path_heading(cells: list[str]) -> bool:
+    return any(plain(cell) in (*HEADINGS["path"], *ID_HEADINGS) for cell in cells)
 
 
 def _start_without_extensions(lines: list[str]) -> Start | None:
@@ -136,14 +138,15 @@ def _start_without_extensions(lines: list[str]) -> Start | None:
         if not line.startswith("# ") and sum(map(bool, cells := _cells(line, delimiter))) > 1
     ]
     for start, cells in starts:
-        known = not {*HEADINGS["path"], *ID_HEADINGS}.isdisjoint(map(plain, cells))
-        if known and (start.delimiter != SPACE or starts[0][0].delimiter == SPACE):
+        if _has_path_heading(cells) and (
+            start.delimiter != SPACE or starts[0][0].delimiter == SPACE
+        ):
             return start
     if not starts:  # one column
         index = next((index for index, line in enumerate(lines) if line.strip()), None)
         if index is None:
             return None
-        return Start(index, ",", plain(lines[index]) in (*HEADINGS["path"], *ID_HEADINGS))
+        return Start(index, ",", _has_path_heading([lines[index]]))
     start, cells = starts[0]
     return start._replace(headed=not any(map(str.isdigit, cells[0])) and "/" not in cells[0])
 
