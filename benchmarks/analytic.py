@@ -44,7 +44,7 @@ def search(data, scratch):
 
     import cambium
     from cambium.data.reading import read
-    from cambium.parts.ridge import RIDGES, RandomFeatures, best_ridge
+    from cambium.heads.ridge import RIDGES, RandomFeatures, best_ridge
 
     model, train = cambium.Model(preprocess="uncropped"), read(data).train.of_classes(range(10))
     train = train.subset(np.random.default_rng(0).permutation(len(train)))

@@ -54,7 +54,7 @@ def merged_statistics(model, train, test, rng):
     with tempfile.TemporaryDirectory() as scratch:
         shares = [Path(scratch, f"share-{site}") for site in range(SITES)]
         for site, share in enumerate(shares):
-            own = cambium.Model.on(model.engine, type(model.method), {}, model.precision)
+            own = cambium.Model.from_engine(model.engine, type(model.method), {}, model.precision)
             own.learn(train.subset(sites == site))
             own.save(Path(scratch, str(site)))
             cambium.share(Path(scratch, str(site)), share)

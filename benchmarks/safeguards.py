@@ -17,14 +17,14 @@ import cambium
 from cambium import defaults
 from cambium.data.decoding import as_file
 from cambium.data.objects import read_pair
-from cambium.service.checking import class_losses
+from cambium.service.check import class_losses
 
 MAX_DROP, UPDATES, DRAWS, PHOTOS = 10, 100, 3, 20
 
 
 def learnt(like, images):
     """A new model on the engine of another, which holds the features."""
-    model = cambium.Model.on(like.engine, type(like.method), {}, like.precision)
+    model = cambium.Model.from_engine(like.engine, type(like.method), {}, like.precision)
     model.learn(images)
     return model
 

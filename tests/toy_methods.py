@@ -8,10 +8,10 @@ from cambium import Method, StreamMethod
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
+from cambium.heads.statistics import ClassStatistics
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.heads import LinearHead, cosine
 from cambium.parts.reservoir import Reservoir
-from cambium.parts.statistics import ClassStatistics
 
 
 class Adapted(nn.Module):

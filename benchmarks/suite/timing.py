@@ -21,7 +21,7 @@ IMPORTED = [
     "torchvision",
     "plain",
     "cambium.experiments.runner",
-    "cambium.service.updating",
+    "cambium.service.update",
 ]
 
 

@@ -16,7 +16,8 @@ from cambium.data.view import View
 from cambium.errors import UnsuitableError
 from cambium.methods import registry
 from cambium.methods.base import Method
-from cambium.model import Model, load
+from cambium.model.io import load
+from cambium.model.model import Model
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 # A digit does not survive small crops or mirroring.

@@ -135,7 +135,7 @@ def test_partial_fit_goes_on_alike_after_saving(tmp_path):
     assert_close(loaded.method.state_dict(), model.method.state_dict(), atol=0, rtol=0)
     assert cambium.evaluate(model, TEST).accuracy > 70
     cambium.calibrate(model, TEST)
-    assert model.partial_fit(*batch).calibration.basis == "none"  # it no longer holds
+    assert model.partial_fit(*batch).calibration.outdated
     with pytest.raises(CambiumError, match="where each stage ends"):
         Model("ewc", **TINY).partial_fit(*batch)
 

@@ -50,7 +50,7 @@ class NormalisesOverTheBatch(SimpleCIL):
 
 class CountsPredictions(SimpleCIL):
     def forward(self, inputs):
-        self.statistics.tensors["sums"] *= 1.001
+        self.head.statistics.tensors["sums"] *= 1.001
         return super().forward(inputs)
 
 
@@ -67,7 +67,7 @@ class KeepsStateOutside(SimpleCIL):
 
 class Forgets(SimpleCIL):
     def learn(self, stage):
-        self.statistics.tensors["sums"].zero_()
+        self.head.statistics.tensors["sums"].zero_()
         super().learn(stage)
 
 
@@ -93,12 +93,12 @@ class LearnsFromTestImages(SimpleCIL):
     def learn(self, stage):
         super().learn(stage)
         if stage.known == 3:
-            self.statistics.tensors["sums"] += self.seen
+            self.head.statistics.tensors["sums"] += self.seen
 
 
 class FailsOnOneImage(SimpleCIL):
     def forward(self, inputs):
-        return {"head": super().forward(inputs)["head"] / torch.log(self.statistics.counts)}
+        return {"head": super().forward(inputs)["head"] / torch.log(self.head.statistics.counts)}
 
 
 @pytest.mark.parametrize(

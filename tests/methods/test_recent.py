@@ -82,7 +82,9 @@ def test_a_method_without_taps_finds_what_one_with_taps_has_encoded(empty_cache)
     assert (tapped.engine.features.encoded, plain.engine.features.encoded) == (10, 0)
     fresh = small_model("lda", preprocess="uncropped", cache=False)
     fresh.learn(STAGES[0])
-    assert_close(plain.method.statistics.sums, fresh.method.statistics.sums, atol=1e-3, rtol=1e-4)
+    assert_close(
+        plain.method.head.statistics.sums, fresh.method.head.statistics.sums, atol=1e-3, rtol=1e-4
+    )
 
 
 def test_layered_merges_and_removes_exactly():
@@ -98,14 +100,18 @@ def test_layered_merges_and_removes_exactly():
 @pytest.mark.parametrize("width", [20, 200])
 def test_loranpac_is_least_squares_in_a_running_truncated_svd(width):
     model = learnt("loranpac", width=width, kept_share=0.6, ridge=3)
-    h, rows, seen = model.method.lift(everything(model).float()).double(), torch.empty(0, width), 0
+    h, rows, seen = (
+        model.method.head.projection(everything(model).float()).double(),
+        torch.empty(0, width),
+        0,
+    )
     for count in map(len, STAGES):
         _, s, u = torch.linalg.svd(torch.cat([rows, h[seen : seen + count]]), full_matrices=False)
         seen += count
         s, u = (part[: round(0.6 * min(seen, width))] for part in (s, u))
         rows = s[:, None] * u
     expected = u.T / (s**2 + 3) @ u @ h.T @ F.one_hot(torch.tensor(LABELS)).double()
-    assert_close(h @ model.method.weight.double(), h @ expected, atol=0.01, rtol=0)
+    assert_close(h @ model.method.head.weight.double(), h @ expected, atol=0.01, rtol=0)
 
 
 def test_fecam_scores_by_the_correlations_between_rows():
@@ -123,7 +129,7 @@ def test_fecam_scores_by_the_correlations_between_rows():
 
 def test_anacp_projects_onto_whitened_and_spread_means():
     model = learnt("anacp", adaptation="none", heads=1, ridge=2)
-    method, x = model.method, F.normalize(everything(model))
+    method, x = model.method.head, F.normalize(everything(model))
     means = x.view(7, 5, -1).mean(1)
     values, axes = np.linalg.eigh(np.cov((x - means[LABELS]).T, ddof=7) + 1e-4 * np.eye(192))
     whitening = torch.tensor(axes / values**0.5 @ axes.T)

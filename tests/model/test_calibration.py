@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import cambium
 from cambium import CambiumError
-from cambium.model import folds
+from cambium.model import cross_validation
 from cambium.model.calibration import Calibration
 
 
@@ -44,7 +44,7 @@ def test_a_rate_that_cannot_be_kept_is_refused(rate, cause):
 def test_a_fold_is_scored_by_a_model_that_never_learnt_it():
     images = digits([0, 1], slice(8)) + digits([2], slice(3))
     model = learnt(images)
-    scores = folds.Trial(model.method, model.ledger, [0], [1, 2]).scores(2)
+    scores = cross_validation.CrossValidator(model.method.head, model.ledger, [0], [1, 2]).scores(2)
     zeros = images.of_classes([0])
     zeros = zeros.subset(np.argsort(model.ledger.ranks[:8]))
     x = F.normalize(model.method.encode(zeros.with_view(model.engine.view)).float())
@@ -66,8 +66,10 @@ def test_confidence_and_unknown_hold_on_new_digits():
 
 
 def test_among_many_classes_the_rivals_are_the_most_similar(monkeypatch):
-    monkeypatch.setattr(folds, "ALL_RIVALS", 3)
-    monkeypatch.setattr(folds, "RIVALS_EACH", 2)
+    monkeypatch.setattr(cross_validation, "ALL_CANDIDATES", 3)
+    monkeypatch.setattr(cross_validation, "CANDIDATES_EACH", 2)
     model = learnt(digits(range(10)))
     on_average = model.scores(digits([3]))["head"].mean(0)
-    assert folds.rivals(model.method, [3]) == sorted(on_average.topk(3).indices.tolist())
+    assert cross_validation.candidate_classes(model.method.head, [3], 10) == sorted(
+        on_average.topk(3).indices.tolist()
+    )

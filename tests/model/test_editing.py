@@ -11,7 +11,7 @@ import cambium
 from cambium import CambiumError
 from cambium.data.photo_ids import PhotoKey
 from cambium.model import ledger
-from cambium.model.intake import Move
+from cambium.model.update_plan import Move
 
 SUMS = ["whitened-cosine", "lda", "simplecil"]
 

@@ -65,7 +65,7 @@ def test_a_known_name_in_another_spelling_adds_to_its_class():
     model.learn(pixels[:4], ["Red wine", "Red wine", "A", "a"])
     assert model.learn(pixels[4:5], ["red  WINE"]).new_classes == []
     assert model.classes == ["A", "Red wine", "a"]
-    assert model.method.statistics.counts.tolist() == [1, 3, 1]
+    assert model.method.head.statistics.counts.tolist() == [1, 3, 1]
 
 
 def test_a_failed_update_leaves_the_model_as_it_was():
@@ -73,7 +73,7 @@ def test_a_failed_update_leaves_the_model_as_it_was():
         def learn(self, stage):
             super().learn(stage)
             if stage.index:
-                self.statistics.sums[0, 0] = torch.nan
+                self.head.statistics.sums[0, 0] = torch.nan
 
     model = small_model(Diverges)
     model.learn(digits([0, 1]))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     PROPHOTO,
+    SMALL,
     TINY,
     digits,
     encoded,
@@ -111,6 +112,12 @@ def test_a_stored_model_keeps_its_decoding(tmp_path):
     with pytest.raises(CambiumError, match=r"colour_profiles \(False and True\)"):
         cambium.merge([old, new])
     assert cambium.merge([old, taught(profiled, view={"colour_profiles": False})]).photos["1"] >= 6
+
+
+def test_a_run_chooses_the_range_from_its_training_photos():
+    deep = [np.rint(grey * (4095 / 255)).astype(np.uint16) for grey in GREYS]
+    result = cambium.run(data=(deep, LABELS), **SMALL)
+    assert result.settings["view"]["pixel_range"] == [0, 4095]
 
 
 @pytest.mark.parametrize("method", ["icarl", "gdumb"])

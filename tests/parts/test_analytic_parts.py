@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
+from cambium.heads.ridge import RIDGES, RandomFeatures, RidgeSums, best_ridge
 from cambium.parts.energies import Complement, EnergyComponents, FullRank
 from cambium.parts.gaussians import ClassGaussians
-from cambium.parts.ridge import RIDGES, RandomFeatures, RidgeSums, best_ridge
 
 
 def clusters(count, width, seed=0, classes=3):
@@ -22,7 +22,7 @@ def clusters(count, width, seed=0, classes=3):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_ridge_from_sums_equals_the_joint_solution_in_any_order(seed, monkeypatch):
-    monkeypatch.setattr("cambium.parts.ridge.BLOCK_VALUES", 200)
+    monkeypatch.setattr("cambium.heads.ridge.BLOCK_VALUES", 200)
     (x, labels), lift = clusters(40, 6, seed), RandomFeatures(6, 10 + 20 * seed)
     sums = RidgeSums(lift.width, 3)
     for rows in np.array_split(np.random.default_rng(seed).permutation(40), 1 + seed):

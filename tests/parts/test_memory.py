@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from helpers import digits, encoded, noise
+from helpers import TINY, digits, encoded, noise
 from PIL import Image
 
+import cambium
 from cambium import View
 from cambium.data.objects import read_pair
 from cambium.data.stage import Stage
+from cambium.model.migrations import current_state
 from cambium.parts import reservoir
 from cambium.parts.exemplars import Budget, Exemplars, nearest_to_mean
 from cambium.parts.memory import ImageMemory
@@ -68,10 +70,14 @@ def test_a_loaded_memory_has_the_same_files():
 
 
 def test_exemplars_of_format_1_open_whole():
-    images, memory = mixed_images(), Exemplars(Budget())
+    images, method = mixed_images(), cambium.Model("icarl", **TINY).method
+    (prefix,) = [f"{name}." for name, part in method.named_modules() if type(part) is Exemplars]
+    memory = method.get_submodule(prefix[:-1])
     files = [torch.tensor(list(source.read()), dtype=torch.uint8) for source in images.sources]
     state = {f"file{slot}": file for slot, file in enumerate(files)}
-    memory.load_state_dict(state | {"labels": torch.tensor([0, 1, 1]), "centres": torch.eye(2)})
+    state |= {"labels": torch.tensor([0, 1, 1]), "centres": torch.eye(2)}
+    state = current_state({prefix + name: tensor for name, tensor in state.items()}, 1, method)
+    memory.load_state_dict({name.removeprefix(prefix): tensor for name, tensor in state.items()})
     assert memory.images(View()).ids == images.ids
     assert memory(torch.eye(2)).tolist() == [[1, 0], [0, 1]]
     memory.update(Stage(1, 2, 3, images=read_pair([noise(3)] * 3, [0, 1, 2]).subset([2])), ones)

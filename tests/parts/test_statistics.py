@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from sklearn.covariance import oas, shrunk_covariance
 from torch.testing import assert_close
 
-from cambium.parts.statistics import ClassStatistics, oas_shrinkage, shrunk, whitening
+from cambium.heads.statistics import ClassStatistics, oas_shrinkage, shrunk, whitening
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -70,7 +70,7 @@ def test_the_whitened_variance_is_that_of_new_samples(samples):
 @pytest.mark.parametrize("shrinkage", [0.01, 0.89, 1.0])
 @pytest.mark.parametrize("wide_from", [10, 1000])
 def test_whitening_inverts_the_shrunk_covariance_at_any_width(monkeypatch, wide_from, shrinkage):
-    monkeypatch.setattr("cambium.parts.statistics.NUMPY_ROWS", wide_from)
+    monkeypatch.setattr("cambium.heads.statistics.NUMPY_ROWS", wide_from)
     x, statistics = torch.randn(400, 150) @ torch.randn(150, 150), ClassStatistics(150, True)
     statistics.grow(1)
     statistics.add(x, np.zeros(400, int))

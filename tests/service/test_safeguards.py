@@ -29,7 +29,7 @@ import cambium
 from cambium import CambiumError, RejectedError
 from cambium.engine import cache, cache_files
 from cambium.engine.cache import FeatureTable
-from cambium.service.checking import class_losses
+from cambium.service.check import class_losses
 from cambium.store import versions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -43,14 +43,14 @@ def folder(tmp_path):
 
 
 def test_dropping_classes_by_relabelling_most_photos_takes_a_flag(cli, folder, tmp_path):
-    write_folders(tmp_path / "data", renamed(digits(range(4)), *["photos"] * 4))
+    write_folders(tmp_path / "data", renamed(digits(range(4)), *["fruit"] * 4))
     before = snapshot(folder)
     message, _ = cli("learn", folder, "data")
-    assert "40 of the model's 40 photos as 'photos'" in message
+    assert "40 of the model's 40 photos as 'fruit'" in message
     assert "--relabel" in message
     assert snapshot(folder) == before
     assert cli("learn", folder, "data", "--relabel")[0] == 0
-    assert cambium.info(folder)["classes"] == {"photos": 40}
+    assert cambium.info(folder)["classes"] == {"fruit": 40}
 
 
 def test_joining_two_classes_takes_no_flag_but_pouring_many_into_one_does():

@@ -110,7 +110,7 @@ def test_a_missing_extra_names_its_install_command(extra, cli, monkeypatch):
     Path("study.toml").write_text("data = 'digits'\nbackbone = 'scratch:mlp-8'")
     Path("empty.h5").touch()
     importers = (
-        "cambium.service.exporting",
+        "cambium.service.export",
         "cambium.experiments.rl",
         "cambium.experiments.sweeps.slurm",
     )

@@ -53,7 +53,7 @@ def test_a_messy_folder_gives_the_clean_ones_result(tmp_path):
         cambium.run(data=root, out=tmp_path / name, **order)
     expected, found = (cambium.load(tmp_path / name / "model") for name in ("expected", "found"))
     assert found.photos == dict.fromkeys(NAMES, 6)
-    assert found.method.statistics.sums.equal(expected.method.statistics.sums)
+    assert found.method.head.statistics.sums.equal(expected.method.head.statistics.sums)
     assert len(read(messy).test) == 24
 
 

@@ -9,6 +9,7 @@ import cambium
 from cambium import defaults
 from cambium.cli import flags
 from cambium.cli.flags import Format, flag, text
+from cambium.errors import counted
 
 
 def learn(
@@ -80,7 +81,10 @@ def learn(
     except cambium.RejectedError as error:
         show(error.report)
         raise
-    show(report)
+    if data is None and output is Format.TABLE and report.version:
+        print(f"Imported {counted(len(cambium.info(folder)['classes']), 'class')}.")
+    else:
+        show(report)
     if output is Format.TABLE:
         saved = f"Saved {folder} as version {report.version}."
         print(f"\n{saved if report.version else 'Nothing was saved.'}")

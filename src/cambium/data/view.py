@@ -2,15 +2,17 @@
 
 import math
 from functools import cache
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat, model_validator
-from torch import Tensor
 
 from cambium.settings import Settings
+
+if TYPE_CHECKING:  # a view is part of a model's record, and reading one needs no torch
+    import torch
+    from torch import Tensor
 
 MAX_SIZE = 2048
 DECODING_CHOICES = ("colour_profiles", "pixel_range")
@@ -128,9 +130,9 @@ class View(Settings):
     def mirrors(self, rng: np.random.Generator) -> bool:
         return self.flip and rng.random() < 0.5
 
-    def normalise(self, pixels: Tensor) -> Tensor:
+    def normalise(self, pixels: "Tensor") -> "Tensor":
         """(B, H, W, C) in 0..255 to float32 (B, C, H, W), channels last in memory."""
-        scaled = pixels.to(torch.float32, copy=True).div_(255)
+        scaled = pixels / 255 if pixels.is_floating_point() else pixels.float().div_(255)
         if any(self.mean) or self.std != (1, 1, 1):
             mean, std = _on_device(self.mean, self.std, self.channels, pixels.device)
             scaled.sub_(mean).div_(std)
@@ -153,8 +155,10 @@ class View(Settings):
 
 @cache
 def _on_device(
-    mean: tuple[float, ...], std: tuple[float, ...], channels: int, device: torch.device
-) -> tuple[Tensor, ...]:
+    mean: tuple[float, ...], std: tuple[float, ...], channels: int, device: "torch.device"
+) -> tuple["Tensor", ...]:
+    import torch
+
     return torch.tensor((mean[:channels], std[:channels]), device=device).unbind()
 
 

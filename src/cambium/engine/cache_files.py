@@ -16,6 +16,11 @@ def features_folder() -> Path:
     return cache_folder() / "features"
 
 
+def key_prefix(fingerprint: str) -> str:
+    """Return what begins the key of every table of features from the weights so fingerprinted."""
+    return fingerprint[:12]
+
+
 def is_own(path: Path) -> bool:
     """False where a link leads out of the cache, as one in a stranger's might."""
     with contextlib.suppress(CambiumError):

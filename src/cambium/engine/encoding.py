@@ -17,12 +17,12 @@ from cambium.data.images import ImageSet
 from cambium.data.view import View
 from cambium.engine import distributed
 from cambium.engine.cache import FeatureTable
+from cambium.engine.cache_files import key_prefix
 from cambium.engine.hardware import Hardware
 from cambium.engine.inference import over_batches
 from cambium.errors import CambiumError
 from cambium.nets import kernels, onednn
 from cambium.nets.backbone import Backbone
-from cambium.nets.description import Description
 from cambium.nets.locating import is_users_own
 from cambium.nets.net import MLP, Readout
 from cambium.store import fingerprints
@@ -53,11 +53,6 @@ def as_function(encoder: Encoder, backbone: Backbone) -> Callable[[Tensor], Tens
     if isinstance(encoder, Pretrained):
         return partial(backbone.net, **asdict(encoder))
     return encoder
-
-
-def key_prefix(backbone: Description) -> str:
-    """Begins the key of every table of features from these weights."""
-    return backbone.fingerprint[:12]
 
 
 @contextmanager
@@ -189,7 +184,7 @@ class Features:
 
     def _key(self, encoder: Pretrained, view: View) -> str:
         backbone = self.backbone.description
-        return key_prefix(backbone) + fingerprints.of_json(
+        return key_prefix(backbone.fingerprint) + fingerprints.of_json(
             {
                 "decoder": decoding.VERSION,
                 "kernels": kernels.VERSION,

@@ -6,17 +6,17 @@ import os
 import platform
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, Self
+from typing import Self
 
 import torch
 
+from cambium.defaults import Precision
 from cambium.engine import distributed
 from cambium.errors import CambiumError
 from cambium.nets.onednn import can_multiply
 
 log = logging.getLogger(__name__)
 
-Precision = Literal["auto", "fp32", "bf16"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Only CUDA's caching allocator raises OutOfMemoryError. The others raise a plain RuntimeError.
 OUT_OF_MEMORY_MESSAGES = (

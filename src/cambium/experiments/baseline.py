@@ -7,7 +7,7 @@ from cambium.experiments.options import RunOptions
 from cambium.experiments.results import Baseline, Result, Summary
 from cambium.experiments.scenario import Scenario
 from cambium.methods import registry
-from cambium.model import Model
+from cambium.model.model import Model
 
 METHOD = "simplecil"
 
@@ -22,7 +22,7 @@ def frozen_baseline(trained: Model, scenario: Scenario, options: RunOptions) -> 
     """Learns and tests the scenario's stages with class means of the backbone's own features."""
     started = time.perf_counter()
     engine = options.engine(trained.engine.backbone, trained.engine.view, options.seed)
-    model = Model.on(engine, registry.by_name(METHOD), {}, options.precision)
+    model = Model.from_engine(engine, registry.by_name(METHOD), {}, options.precision)
     curve = []
     for index in range(len(scenario.totals)):
         if len(images := scenario.train(index)):

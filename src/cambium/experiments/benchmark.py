@@ -28,8 +28,8 @@ from cambium.experiments.results import Result, StageResult
 from cambium.experiments.run_folder import BOARD, MODEL, RunFolder
 from cambium.experiments.teaching import Lesson
 from cambium.methods import registry
-from cambium.model import Model
-from cambium.model.loading import reopen
+from cambium.model.io import reopen
+from cambium.model.model import Model
 from cambium.store import fingerprints
 from cambium.store.files import holding_lock
 

@@ -11,8 +11,8 @@ from cambium.data.images import ImageSet
 from cambium.experiments.scenario import Scenario
 from cambium.methods.base import Scores
 from cambium.metrics import Answers, Evaluation, Percent, percent
-from cambium.model import Model
 from cambium.model.calibration import Calibration
+from cambium.model.model import Model
 
 WITHOUT_TASK = "task withheld"
 
@@ -63,6 +63,6 @@ def _scores(
     by_class = np.argsort(test.labels, kind="stable")
     sorted_test = ImageSet.unlabelled(test.subset(by_class).sources).with_view(test.view)
     pooled, places = model.method.pooled_scores(sorted_test), np.argsort(by_class)
-    for block, heads in model.scores_in_blocks(test):
+    for block, heads in model.scorer.scores_in_blocks(test):
         heads |= {name: scores[places[block]] for name, scores in pooled.items()}
         yield rows[block], {name: scenario.arranged(s, model) for name, s in heads.items()}

@@ -13,8 +13,7 @@ from cambium.experiments.results import Probe
 from cambium.experiments.scenario import Scenario
 from cambium.methods.base import Method
 from cambium.metrics import Percent
-from cambium.model import Model
-from cambium.model.learner import Learner
+from cambium.model.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +75,7 @@ class Prober:
     def _untrained(self) -> Method:
         """The method as it was before its first update: its first weights follow from the seed."""
         model, stage = self.model, self.model.engine.stage
-        twin = Learner(type(model.method), model.method.settings.model_dump(), model.engine)
+        twin = model.empty_copy()
         twin.grow(Layout(0, 0, self.scenario.totals[0], model.plan))
         model.engine.stage = stage
         return twin.method

@@ -14,7 +14,7 @@ from cambium.engine import distributed
 from cambium.errors import CambiumError, some
 from cambium.experiments.examining import Examination
 from cambium.experiments.results import Result, StageResult
-from cambium.model import Model
+from cambium.model.model import Model
 from cambium.store import fingerprints, versions
 from cambium.store.documents import read_json
 from cambium.store.files import PARTIAL, exclusively, inside, write_atomically

@@ -28,7 +28,7 @@ from cambium.experiments.run_folder import (
     require_own_files,
 )
 from cambium.methods.network import NetMethod
-from cambium.model import Model
+from cambium.model.model import Model
 from cambium.store import fingerprints
 from cambium.store.files import inside
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from cambium import metrics
 from cambium.data.images import ImageSet
 from cambium.engine import randomness
-from cambium.model.learner import Learner
+from cambium.model.model import Model
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Scenario:
     def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Evaluation:
         return self.summary(self.answers(scores, rows, stage), rows, stage, scores.shape[1])
 
-    def arranged(self, scores: Tensor, model: Learner) -> Tensor:
+    def arranged(self, scores: Tensor, model: Model) -> Tensor:
         """The model's columns in the order of `classes`. In a stream they come in another."""
         if model.classes == self.classes[: len(model.classes)]:
             return scores

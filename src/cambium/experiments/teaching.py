@@ -15,7 +15,6 @@ from cambium.engine.loading import Batch
 from cambium.experiments.board import Board
 from cambium.experiments.probing import Prober
 from cambium.experiments.results import Online
-from cambium.methods.statistical import StatisticalMethod
 from cambium.model.streaming import Stream
 
 USUAL_BATCH = 32  # for methods that have no batch size of their own
@@ -73,7 +72,7 @@ class Lesson:
             return
         size = getattr(model.method.settings, "batch_size", USUAL_BATCH)
         passes, stream = getattr(model.method.settings, "epochs", 1), Stream(engine, images)
-        if isinstance(model.method, StatisticalMethod):
+        if model.method.feature_head is not None:
             model.method.encode(images)  # frozen features are far quicker in one go
         with progress.bar("Stream", passes * len(images), engine.progress) as advance:
             for epoch in range(passes):
@@ -84,7 +83,6 @@ class Lesson:
                 for chosen, _ in zip(rows, stream.feed(model, rows, self._score), strict=True):
                     self.prober.updated(self.index, "stream", epoch, settled=True)
                     advance(len(chosen))
-        model.ledger = model.ledger.streamed(images)
 
     def _score(self, images: ImageSet, batch: Batch | None) -> None:
         """Those of the stage's own images that have not been shown yet, unaugmented."""

@@ -1,34 +1,28 @@
 """Any adaptation in the first stage, under a head that is derived from class statistics."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from torch import Tensor
+from cambium.heads.base import Head
+from cambium.heads.nearest_mean import LDAHead, NearestMeanHead, WhitenedCosineHead
+from cambium.methods.frozen import AdaptedMethod
+from cambium.methods.registry import register
 
-from cambium.data.stage import Layout, Stage
-from cambium.engine.core import Engine
-from cambium.methods import registry
-from cambium.methods.analytic import AnalyticMethod
-from cambium.methods.whitened_cosine import WhitenedCosine
+HEADS: dict[str, type[Head]] = {
+    "whitened-cosine": WhitenedCosineHead,
+    "lda": LDAHead,
+    "simplecil": NearestMeanHead,
+}
 
 
-@registry.register("adapted")
-class Adapted(AnalyticMethod):
+@register("adapted")
+class Adapted(AdaptedMethod):
     """Adapts in the first stage; then `whitened-cosine`, `lda` or `simplecil`."""
 
-    class Settings(AnalyticMethod.Settings, WhitenedCosine.Settings):
+    class Settings(AdaptedMethod.Settings, WhitenedCosineHead.Settings):
         head: Literal["whitened-cosine", "lda", "simplecil"] = "whitened-cosine"
-        """The method that gets the adapted features."""
+        """The method whose head gets the adapted features."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
-        super().__init__(settings, engine)
-        kind: Any = registry.by_name(settings.head)
-        self.head = kind(settings, engine, self.width)
+    settings: Settings
 
-    def grow(self, layout: Layout) -> None:
-        self.head.grow(layout)
-
-    def fit(self, features: Tensor, stage: Stage) -> None:
-        self.head.statistics.add(features, stage.images.labels)
-
-    def score(self, features: Tensor) -> Tensor:
-        return self.head({"features": features})["head"]
+    def build_head(self, width: int) -> Head:
+        return HEADS[self.settings.head](width, self.settings)

@@ -6,37 +6,27 @@ Projection", arXiv 2511.13880.
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cambium.data.stage import Layout, Stage
-from cambium.engine.core import Engine
 from cambium.engine.optimising import Optimizer
-from cambium.methods.analytic import AnalyticMethod
+from cambium.heads.base import Head
+from cambium.heads.ridge import RandomFeatures, RidgeSums, Width
+from cambium.heads.statistics import ClassStatistics
+from cambium.methods.frozen import AdaptedMethod
 from cambium.methods.registry import register
 from cambium.parts.first_stage import Kind, TuningHead
-from cambium.parts.ridge import RandomFeatures, RidgeSums, Width
-from cambium.parts.statistics import ClassStatistics
 
 JITTER = 1e-4  # on the diagonal of the covariance
 
 
-@register("anacp")
-class AnaCP(AnalyticMethod):
-    """Adapts in the first stage; then an analytic contrastive projection and classifier."""
+class AnaCPHead(Head):
+    """Regressions from random features onto spread targets, and one from those to the classes."""
 
-    class Settings(AnalyticMethod.Settings):
-        adaptation: Kind = "mlp-lora"
-        tuning_head: TuningHead = "linear"
-        head_lr_scale: PositiveFloat = 10.0
-        optimizer: Optimizer = "adam"
-        lr: PositiveFloat = 1e-4
-        weight_decay: NonNegativeFloat = 0.0
-        schedule: Literal["constant", "step", "cosine"] = "constant"
-        epochs: NonNegativeInt = 10
-        batch_size: PositiveInt = 128
+    class Settings(Head.Settings):
         width: Width = 5000
         """The number of random features in each regression."""
         heads: PositiveInt = 3
@@ -51,26 +41,26 @@ class AnaCP(AnalyticMethod):
     targets: Tensor
     weight: Tensor
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
-        super().__init__(settings, engine)
+    def __init__(self, width: int, settings: Any) -> None:
+        super().__init__(width, settings)
         self.statistics = ClassStatistics(self.width, pooled=True)
         lifts = [
             RandomFeatures(self.width, settings.width, F.gelu) for _ in range(settings.heads + 1)
         ]
-        self.lift = lifts[0]
+        self.projection = lifts[0]
         self.lifts: Any = nn.ModuleList(lifts[1:])
         self.sums: Any = nn.ModuleList(RidgeSums(settings.width) for _ in self.lifts)
 
-    def grow(self, layout: Layout) -> None:
-        width, total = self.settings.width, layout.total
+    def grow(self, classes: int) -> None:
+        width = self.settings.width
         for part in (self.statistics, *self.sums):
-            part.grow(total)
-        self.register_buffer("projections", torch.zeros(len(self.sums), width, total))
-        self.register_buffer("targets", torch.zeros(total, self.width))
-        self.register_buffer("weight", torch.zeros(width, total))
+            part.grow(classes)
+        self.register_buffer("projections", torch.zeros(len(self.sums), width, classes))
+        self.register_buffer("targets", torch.zeros(classes, self.width))
+        self.register_buffer("weight", torch.zeros(width, classes))
 
-    def fit(self, features: Tensor, stage: Stage) -> None:
-        settings, unit, labels = self.settings, F.normalize(features), stage.images.labels
+    def add(self, features: Tensor, labels: np.ndarray) -> None:
+        settings, unit = self.settings, F.normalize(features)
         self.statistics.add(unit, labels)
         variances, axes = torch.linalg.eigh(self.statistics.covariance)
         deviations, means = (variances + JITTER).sqrt(), self.statistics.means
@@ -78,20 +68,38 @@ class AnaCP(AnalyticMethod):
         for projection, lift, sums in zip(self.projections, self.lifts, self.sums, strict=True):
             sums.add(lift, unit, labels)
             projection.copy_(sums.solve(settings.ridge))
-        classes = torch.arange(stage.total).repeat_interleave(settings.samples)
+        classes = torch.arange(len(means)).repeat_interleave(settings.samples)
         root = (axes * deviations @ axes.T).float()
         drawn = means.float()[classes] + torch.randn(len(classes), self.width) @ root
-        replay = RidgeSums(settings.width, stage.total)
-        replay.add(self.lift, self._projected(drawn.to(self.engine.device)), classes.numpy())
+        replay = RidgeSums(settings.width, len(means))
+        replay.add(self.projection, self._projected(drawn.to(self.device)), classes.numpy())
         self.weight.copy_(replay.solve(settings.ridge))
 
-    def score(self, features: Tensor) -> Tensor:
-        return self.lift.through(self._projected(F.normalize(features)), self.weight)
+    def forward(self, features: Tensor) -> Tensor:
+        return self.projection.through(self._projected(F.normalize(features)), self.weight)
 
     def _projected(self, unit: Tensor) -> Tensor:
         heads = zip(self.lifts, self.projections, strict=True)
         outputs = [F.normalize(lift.through(unit, each) @ self.targets) for lift, each in heads]
         return torch.stack(outputs).mean(0)
+
+
+@register("anacp")
+class AnaCP(AdaptedMethod):
+    """Adapts in the first stage; then an analytic contrastive projection and classifier."""
+
+    class Settings(AnaCPHead.Settings, AdaptedMethod.Settings):
+        adaptation: Kind = "mlp-lora"
+        tuning_head: TuningHead = "linear"
+        head_lr_scale: PositiveFloat = 10.0
+        optimizer: Optimizer = "adam"
+        lr: PositiveFloat = 1e-4
+        weight_decay: NonNegativeFloat = 0.0
+        schedule: Literal["constant", "step", "cosine"] = "constant"
+        epochs: NonNegativeInt = 10
+        batch_size: PositiveInt = 128
+
+    head_class = AnaCPHead
 
 
 def spread_apart(means: Tensor, whitening: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.errors import CambiumError, UnsuitableError
+from cambium.heads.base import Head
 from cambium.nets import kernels
 
 Need = Literal["vit", "stored-images", "boundaries", "plan", "new-classes"]
@@ -27,6 +28,7 @@ new-classes    every stage brings new classes
 """
 Offer = Literal["order-independence", "merging", "exact-removal", "online-scoring"]
 """`online-scoring`: within a stage it sees no label before its batch, and `scores_now` holds."""
+Ability = TypeVar("Ability")
 Inputs = Mapping[str, Tensor]
 Scores = dict[str, Tensor]
 
@@ -50,9 +52,22 @@ class Method(nn.Module, ABC):
     forgets: ClassVar[bool] = False
     """True for baselines that are not expected to keep old classes."""
 
+    trains_encoder = True
+    """Whether anything that it learns goes into what turns images into features."""
+
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__()
         self.settings, self.engine = settings, engine
+
+    @property
+    def feature_head(self) -> Head | None:
+        """The head that scores the features of `encode`, if the method is an encoder and a head."""
+        return None
+
+    def head_that_is(self, ability: type[Ability]) -> Ability | None:
+        """Return the head, if it has this ability and holds all that the method has learnt."""
+        head = self.feature_head
+        return head if isinstance(head, ability) and not self.trains_encoder else None
 
     def check(self, stage: Stage) -> None:
         """Raises `UnsuitableError` for a stage that cannot be learnt. Nothing has changed yet."""
@@ -69,6 +84,15 @@ class Method(nn.Module, ABC):
                 )
         if "new-classes" in self.needs and not stage.new:
             raise UnsuitableError(f"{self.name} needs at least one new class in every stage.")
+
+    @classmethod
+    def require_streams(cls) -> None:
+        """Raise `UnsuitableError` unless the method can learn without stage boundaries."""
+        if cls.needs & {"boundaries", "new-classes"}:
+            raise UnsuitableError(
+                f"{cls.name} must be told where each stage ends, so it cannot learn from a stream. "
+                "These can: er, er-ace, der-dark, derpp, lda, simplecil and the default method."
+            )
 
     @abstractmethod
     def grow(self, layout: Layout) -> None:

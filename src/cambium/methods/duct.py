@@ -18,11 +18,11 @@ from cambium.engine.encoding import Encoder
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
+from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.registry import register
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
 from cambium.parts.losses import local_cross_entropy
-from cambium.parts.statistics import ClassStatistics
 from cambium.parts.transport import transport_plan
 
 

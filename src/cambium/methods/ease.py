@@ -17,20 +17,20 @@ from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.optimising import Schedule, StagedTraining
 from cambium.engine.trainer import Trainer
+from cambium.heads.nearest_mean import NearestMeanHead
+from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.registry import register
-from cambium.methods.simplecil import SimpleCIL
 from cambium.parts.adaptations import Adapters, AdapterShape
 from cambium.parts.heads import CosineHead, cosine
 from cambium.parts.losses import local_cross_entropy
-from cambium.parts.statistics import ClassStatistics
 
 
 @register("ease")
 class EASE(Method):
     """Trains a new adapter in each stage, and compares prototypes under all of them."""
 
-    class Settings(AdapterShape, StagedTraining, SimpleCIL.Settings):
+    class Settings(AdapterShape, StagedTraining, NearestMeanHead.Settings, Method.Settings):
         epochs: NonNegativeInt = 20
         lr: PositiveFloat = 0.025
         batch_size: PositiveInt = 48

@@ -6,42 +6,44 @@ Distributions in Exemplar-Free Continual Learning", NeurIPS 2023; as PILOT has i
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.stage import Layout, Stage
-from cambium.engine.core import Engine
-from cambium.methods.analytic import AnalyticMethod
+from cambium.heads.base import Head
+from cambium.methods.frozen import AdaptedMethod
 from cambium.methods.registry import register
 from cambium.nets import onednn
 from cambium.parts.gaussians import ClassGaussians
 
 
-@register("fecam")
-class FeCAM(AnalyticMethod):
-    """Adapts in the first stage; then class means, each under its own covariance."""
+class FeCAMHead(Head):
+    """The negative Mahalanobis distance of a unit feature to each class's unit mean."""
 
-    class Settings(AnalyticMethod.Settings):
+    class Settings(Head.Settings):
         shrinkage: PositiveFloat = 100.0
         """Added to the diagonal of each covariance S."""
         correlation: Literal["rows", "entries"] = "rows"
         """PILOT correlates the `rows` of S. `entries` is the usual S_ij / √(S_ii S_jj)."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
-        super().__init__(settings, engine)
-        self.classes, self.total = ClassGaussians(self.width), 0
+    def __init__(self, width: int, settings: Any) -> None:
+        super().__init__(width, settings)
+        self.classes = ClassGaussians(width)
+        self.total, self.stage = 0, -1
         self._metrics: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def grow(self, layout: Layout) -> None:
-        self.total = layout.total
+    def grow(self, classes: int) -> None:
+        self.total = classes
+        self.stage += 1
 
-    def fit(self, features: Tensor, stage: Stage) -> None:
-        self.classes.add(features, stage.images.labels, stage.index)
-        self._metrics = {c: known for c, known in self._metrics.items() if c not in stage.present}
+    def add(self, features: Tensor, labels: np.ndarray) -> None:
+        self.classes.add(features, labels, self.stage)
+        for label in np.unique(labels).tolist():
+            self._metrics.pop(label, None)
 
-    def score(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         unit, distances = F.normalize(features), []
         for mean, precision in map(self._metric, range(self.total)):
             away = unit - mean
@@ -57,6 +59,16 @@ class FeCAM(AnalyticMethod):
                 matrix = torch.corrcoef(shrunk)  # singular, since it centres the rows
             else:
                 matrix = shrunk / torch.outer(shrunk.diagonal(), shrunk.diagonal()).sqrt()
-            found = F.normalize(mean, dim=0), torch.linalg.pinv(matrix, hermitian=True)
-            self._metrics[label] = found[0].to(self.engine.device), found[1].to(self.engine.device)
+            precision = torch.linalg.pinv(matrix, hermitian=True).to(self.device)
+            self._metrics[label] = F.normalize(mean, dim=0).to(self.device), precision
         return self._metrics[label]
+
+
+@register("fecam")
+class FeCAM(AdaptedMethod):
+    """Adapts in the first stage; then class means, each under its own covariance."""
+
+    class Settings(FeCAMHead.Settings, AdaptedMethod.Settings):
+        pass
+
+    head_class = FeCAMHead

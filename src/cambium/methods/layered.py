@@ -5,32 +5,32 @@ later blocks still hold much that it has dropped, and their means cost no furthe
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from cambium.engine.core import Engine
 from cambium.engine.encoding import Encoder
 from cambium.engine.optimising import Optimizer
+from cambium.heads.nearest_mean import WhitenedCosineHead
 from cambium.methods.adapted import Adapted
+from cambium.methods.frozen import FrozenMethod
 from cambium.methods.registry import register
-from cambium.methods.whitened_cosine import WhitenedCosine
 from cambium.parts.first_stage import Kind, TuningHead
-from cambium.parts.reading import Reading
+from cambium.parts.taps import Taps
 
 
 @register("layered")
-class Layered(WhitenedCosine):
+class Layered(FrozenMethod):
     """The whitened cosine on a frozen ViT's last feature and its later blocks' patches."""
 
-    class Settings(Reading, WhitenedCosine.Settings):
+    class Settings(Taps, WhitenedCosineHead.Settings):
         patch_blocks: NonNegativeInt = 5
 
+    head_class = WhitenedCosineHead
     preprocess = "uncropped"
     settings: Settings
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
-        super().__init__(settings, engine, settings.feature_width(engine.backbone))
+    def build_encoder(self) -> int:
+        return self.settings.feature_width(self.engine.backbone)
 
     def encoders(self) -> Mapping[str, Encoder]:
         return {"features": self.settings.encoder(self.engine.backbone)}

@@ -6,16 +6,16 @@ Models for Bridging Theory and Practice in Continual Learning", arXiv 2410.00645
 
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from scipy import linalg
 from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.stage import Stage
-from cambium.engine.core import Engine
 from cambium.engine.state import VariableState
-from cambium.methods.analytic import RidgeMethod
+from cambium.heads.ridge import RandomFeatureHead
+from cambium.methods.frozen import AdaptedMethod
 from cambium.methods.registry import register
 from cambium.nets.onednn import product
 from cambium.parts.first_stage import Kind
@@ -23,12 +23,10 @@ from cambium.parts.first_stage import Kind
 NEGLIGIBLE = 1e-7  # of the largest eigenvalue: the products are rounded to float32
 
 
-@register("loranpac")
-class LoRanPAC(RidgeMethod):
-    """Least squares on very many random features, by a running truncated SVD."""
+class LoRanPACHead(RandomFeatureHead):
+    """Least squares within the leading singular vectors of all random features so far."""
 
-    class Settings(RidgeMethod.Settings):
-        adaptation: Kind = "none"
+    class Settings(RandomFeatureHead.Settings):
         width: int | None = Field(100_000, ge=1, le=10**6)
         rank: PositiveInt = 10_000
         """The most singular vectors that are kept."""
@@ -39,20 +37,19 @@ class LoRanPAC(RidgeMethod):
         update_images: PositiveInt = 10_000
         """The most images that join the SVD at a time."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
-        super().__init__(settings, engine)
+    def __init__(self, width: int, settings: Any) -> None:
+        super().__init__(width, settings)
         # The rows s_i u_iᵀ stand for all features so far: both have the Gram matrix U s² Uᵀ.
-        nothing = torch.zeros(0, self.lift.width)
+        nothing = torch.zeros(0, self.projection.width)
         self.kept = VariableState(
             rows=nothing, sums=nothing.clone(), squares=torch.zeros(0), seen=torch.tensor(0)
         )
 
-    def fit(self, features: Tensor, stage: Stage) -> None:
+    def add(self, features: Tensor, labels: np.ndarray) -> None:
         kept, most = self.kept.tensors, self.settings.update_images
-        kept["sums"] = F.pad(kept["sums"], (0, 0, 0, len(stage.new)))
-        labels = torch.tensor(stage.images.labels)
-        for block, of in zip(features.split(most), labels.split(most), strict=True):
-            rows = torch.cat([kept["rows"], *self.lift.in_blocks(block)])
+        kept["sums"] = F.pad(kept["sums"], (0, 0, 0, self.weight.shape[1] - len(kept["sums"])))
+        for block, of in zip(features.split(most), torch.tensor(labels).split(most), strict=True):
+            rows = torch.cat([kept["rows"], *self.projection.in_blocks(block)])
             kept["sums"].index_add_(0, of, rows[-len(of) :])
             kept["seen"] += len(of)
             self._truncate(rows)
@@ -77,3 +74,13 @@ class LoRanPAC(RidgeMethod):
         squares, vectors = squares[-count:].clone(), vectors[:, -count:].T.contiguous()
         kept["rows"] = product(vectors, rows) if wide else squares.sqrt()[:, None] * vectors
         kept["squares"] = squares
+
+
+@register("loranpac")
+class LoRanPAC(AdaptedMethod):
+    """Least squares on very many random features, by a running truncated SVD."""
+
+    class Settings(LoRanPACHead.Settings, AdaptedMethod.Settings):
+        adaptation: Kind = "none"
+
+    head_class = LoRanPACHead

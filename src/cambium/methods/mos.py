@@ -18,11 +18,11 @@ from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.encoding import Encoder
 from cambium.engine.loading import Batch
+from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
 from cambium.methods.snapshotting import SnapshotMethod
 from cambium.parts.heads import cosine
-from cambium.parts.statistics import ClassStatistics
 
 TEMPERATURE = 0.8
 ROUNDS = 4

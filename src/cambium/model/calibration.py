@@ -1,25 +1,24 @@
 """From a method's scores to probabilities, and to the answer "unknown"."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
-import torch
 from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveFloat
-from torch import Tensor
 
 from cambium import defaults
 from cambium.errors import CambiumError
-from cambium.methods.base import Method
-from cambium.methods.statistical import StatisticalMethod
-from cambium.model import folds
-from cambium.model.ledger import Ledger
+
+if TYPE_CHECKING:  # a calibration is part of a record, and reading one needs no torch
+    from torch import Tensor
 
 KEPT_SCORES = 999
 BISECTIONS, LOG_RANGE = 18, 10
 FEWEST_PHOTOS = 10  # that a calibration is fitted to, or says "unknown" by
-ENOUGH_PHOTOS = round(1 / defaults.FALSE_REJECTIONS) - 1  # for the default rate
+ENOUGH_FOR_UNKNOWN = round(1 / defaults.FALSE_REJECTIONS) - 1  # for the default rate
 # As shares of the median best score of known photos:
 FAMILIAR_FROM, FAMILIARITY_WIDTH = 0.5, 0.12
 
@@ -27,6 +26,8 @@ Basis = Literal["none", "cross-validation", "holdout", "carried over"]
 
 
 class Calibration(BaseModel):
+    """A temperature for the confidences, and the scores that the unknown threshold is one of."""
+
     model_config = ConfigDict(frozen=True)
 
     basis: Basis = "none"
@@ -42,7 +43,7 @@ class Calibration(BaseModel):
         return cls(basis=basis, temperature=_temperature(scores, labels), tops=_thin(tops.numpy()))
 
     @classmethod
-    def pooled(cls, parts: Sequence["Calibration"], basis: Basis = "carried over") -> Self:
+    def pooled(cls, parts: Sequence[Calibration], basis: Basis = "carried over") -> Self:
         """Returns one calibration for all the photos that the parts were fitted to."""
         measured = [part for part in parts if part.tops]
         if not measured:
@@ -69,7 +70,7 @@ class Calibration(BaseModel):
         """
         median = float(np.median(self.tops)) if self.tops else 0.0
         if not median:
-            return torch.ones_like(best_scores)
+            return best_scores.new_ones(best_scores.shape)
         edge = min(FAMILIAR_FROM * median, float(np.quantile(self.tops, 0.05)))
         below = (edge - best_scores).clamp(min=0) / (FAMILIARITY_WIDTH * abs(median))
         return (-0.5 * below.square()).exp()
@@ -101,60 +102,6 @@ class Calibration(BaseModel):
         return self.tops[min(rank, len(self.tops)) - 1]
 
 
-def after_change(
-    method: Method, ledger: Ledger, holdout: Ledger, before: Calibration
-) -> Calibration:
-    """Calibrates a model that has changed, as far as its stored features allow.
-
-    Held-out photos serve for their classes, and cross-validation for the others. Where neither
-    gives as many photos as "unknown" needs, an earlier calibration that did is kept as outdated.
-    """
-    if not isinstance(method, StatisticalMethod):
-        return _outdated(before)
-    classes = len(method.statistics.counts)
-    if not classes:
-        return Calibration()
-    is_held_out = holdout.counts(classes) > 0
-    if len(holdout) < ENOUGH_PHOTOS:
-        is_held_out[:] = False
-    refitted = _cross_validated(method, ledger, ~is_held_out)
-    if len(holdout):
-        scores = method.score(holdout.features(np.arange(len(holdout))))
-        held_out = Calibration.fit("holdout", scores, holdout.labels, scores.amax(1))
-        refitted = Calibration.pooled([held_out, refitted], "holdout")
-    is_reproducible = before.basis != "holdout" and _can_cross_validate(method, ledger)
-    if not is_reproducible and len(refitted.tops) < min(len(before.tops), ENOUGH_PHOTOS):
-        return _outdated(before)
-    return refitted
-
-
-def _outdated(calibration: Calibration) -> Calibration:
-    return calibration.model_copy(update={"outdated": bool(calibration.tops)})
-
-
-def _can_cross_validate(method: StatisticalMethod, ledger: Ledger) -> bool:
-    """The ledger must hold most photos, and no class may come from an imported classifier."""
-    return not method.inherited().any() and 2 * len(ledger) > int(method.statistics.counts.sum())
-
-
-def _cross_validated(method: StatisticalMethod, ledger: Ledger, wanted: np.ndarray) -> Calibration:
-    """Fits to a sample of the classes where `wanted` is true, whatever their order."""
-    if not _can_cross_validate(method, ledger):
-        return Calibration()
-    lowest = np.full(len(wanted), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(lowest, ledger.labels, ledger.ranks)
-    order = np.argsort(lowest)
-    usable = folds.testable(ledger, len(wanted)) & wanted
-    classes = folds.sample(ledger, order[usable[order]].tolist())
-    if not classes:
-        return Calibration()
-    trial = folds.Trial(method, ledger, classes, folds.rivals(method, classes))
-    # Halves are further apart than quarters, and about as far as another day's photos are.
-    return Calibration.fit(
-        "cross-validation", trial.scores(), trial.labels, trial.scores(2).amax(1)
-    )
-
-
 def _temperature(scores: Tensor, labels: np.ndarray) -> float:
     """Minimises the cross-entropy, which is convex in 1 / T, by bisection on its slope.
 
@@ -164,11 +111,11 @@ def _temperature(scores: Tensor, labels: np.ndarray) -> float:
     spread = float(scores.square().mean().sqrt())
     if not spread:
         return 1.0
-    target = (1 - 0.5 / (len(labels) + 2)) * scores[torch.arange(len(labels)), labels].mean()
+    target = (1 - 0.5 / (len(labels) + 2)) * scores[np.arange(len(labels)), labels].mean()
     low, high = -LOG_RANGE - math.log(spread), LOG_RANGE - math.log(spread)
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
-        expected = torch.linalg.vecdot((scores * math.exp(middle)).softmax(1), scores).mean()
+        expected = ((scores * math.exp(middle)).softmax(1) * scores).sum(1).mean()
         low, high = (middle, high) if expected < target else (low, middle)
     return math.exp(-(low + high) / 2)
 

@@ -1,5 +1,6 @@
 """Which photos a model has learnt: their hashes, classes and features, but no pixels."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +14,10 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.data.photo_ids import PhotoKey
 from cambium.data.sources import ID_BYTES
-from cambium.store import fingerprints
-from cambium.store.chunks import Chunk, join
+from cambium.errors import some
+from cambium.tensors import TensorChunk, join_chunks, tensor_fingerprint
+
+log = logging.getLogger(__name__)
 
 BLOCK_ROWS = 2048  # an update writes only the blocks that it changes
 
@@ -28,7 +31,7 @@ def group_names(name: str) -> tuple[str, str]:
 class Ledger:
     """A list of photos. Each edit gives a new ledger, which shares the untouched blocks."""
 
-    blocks: tuple[Chunk, ...] = ()
+    blocks: tuple[TensorChunk, ...] = ()
     """Each has `features` (n, D), and hashes (n, 16) of files, `ids`, and of pixels, `pixel_ids`.
 
     D is 0 for methods that cannot use features. Before format 3 there were no `pixel_ids`.
@@ -42,18 +45,22 @@ class Ledger:
     """The origins whose photos are in the statistics but not in the ledger."""
 
     @classmethod
-    def from_groups(cls, groups: Mapping[str, Sequence[Chunk]], name: str) -> Self:
+    def from_groups(
+        cls, groups: Mapping[str, Sequence[TensorChunk]], name: str, classes: int
+    ) -> Self:
+        """Return the ledger that was saved under this name, by a model of so many classes."""
         blocks, rest = (groups[group] for group in group_names(name))
-        tensors = join(rest)
+        tensors = join_chunks(rest)
         labels, removed = tensors["labels"].long().numpy(), _unpacked(tensors["removed"])
         ledger = cls(tuple(blocks), labels, frozenset(removed))
-        if not len(ledger._file_ids) == len(ledger._pixel_ids) == len(labels):
+        is_whole = len(ledger._file_ids) == len(ledger._pixel_ids) == len(labels)
+        if not is_whole or len(ledger.counts(classes)) > classes:
             raise ValueError("its photos do not add up")
         return ledger
 
-    def groups(self, name: str) -> dict[str, Sequence[Chunk]]:
+    def groups(self, name: str) -> dict[str, Sequence[TensorChunk]]:
         rest = {"labels": torch.tensor(self.labels).int(), "removed": _packed(sorted(self.removed))}
-        return dict(zip(group_names(name), (self.blocks, [Chunk(rest)]), strict=True))
+        return dict(zip(group_names(name), (self.blocks, [TensorChunk(rest)]), strict=True))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -113,7 +120,9 @@ class Ledger:
             new = {name: torch.cat([last[name], tensor]) for name, tensor in new.items()}
             blocks = blocks[:-1]
         for start in range(0, len(new["ids"]), BLOCK_ROWS):
-            blocks += (Chunk({name: t[start : start + BLOCK_ROWS] for name, t in new.items()}),)
+            blocks += (
+                TensorChunk({name: t[start : start + BLOCK_ROWS] for name, t in new.items()}),
+            )
         return replace(
             self,
             blocks=blocks,
@@ -122,15 +131,39 @@ class Ledger:
             origins=self.origins or frozenset({_mark(files)}),
         )
 
-    def extended(self, other: "Ledger", labels: np.ndarray) -> Self:
+    def merged_with(self, other: "Ledger", labels: np.ndarray) -> Self:
         """Returns this ledger and the other's rows. `labels` renumbers the other's classes."""
         ledger = self
         for start in range(0, len(other), BLOCK_ROWS):
             rows = np.arange(start, min(start + BLOCK_ROWS, len(other)))
-            ledger = ledger.added(
-                other.keys_at(rows), labels[other.labels[rows]], other.features(rows)
-            )
-        return ledger
+            features = other.features(rows)
+            if len(ledger) and ledger.has_features != other.has_features:
+                ledger, features = ledger._without_features(), features[:, :0]
+            ledger = ledger.added(other.keys_at(rows), labels[other.labels[rows]], features)
+        return replace(
+            ledger,
+            removed=self.removed | other.removed,
+            origins=self.origins | other.origins,
+            unlisted=self.unlisted | other.unlisted,
+        )
+
+    def surplus_rows(self, classes: Sequence[str]) -> np.ndarray:
+        """Return the rows of a merged ledger that learning in one place would not have given."""
+        keys = self.keys_at()
+        kept, disputed, unwanted = [], [], 0
+        for rows in self.rows_of(keys).values():
+            if any(self.was_removed(keys[row]) for row in rows):
+                unwanted += 1
+            elif len(rows) > 1 and len(labels := set(self.labels[rows].tolist())) > 1:
+                disputed.append(" and ".join(classes[label] for label in sorted(labels)))
+            else:
+                kept.append(rows[0])
+        if disputed:
+            message = "Left out %d photos that the models label differently: %s."
+            log.warning(message, len(disputed), some(sorted(set(disputed))))
+        if unwanted:
+            log.warning("Left out %d photos that one of the models had removed.", unwanted)
+        return np.setdiff1d(np.arange(len(self)), kept)
 
     def identified(self, keys: Iterable[PhotoKey]) -> Self:
         """Adds the hash of their pixels to photos that are known by these files alone."""
@@ -141,7 +174,7 @@ class Ledger:
         hashes = _packed([pixels_of[file] for file in files if file in pixels_of])
         for block, positions, inside in self._locate(rows):
             pixel_ids = _pixel_ids_of(blocks[block]).index_copy(0, inside, hashes[positions])
-            blocks[block] = Chunk(blocks[block].tensors | {"pixel_ids": pixel_ids})
+            blocks[block] = TensorChunk(blocks[block].tensors | {"pixel_ids": pixel_ids})
         removed = self.removed.union(pixels_of[file] for file in self.removed & pixels_of.keys())
         return replace(self, blocks=tuple(blocks), removed=removed)
 
@@ -151,7 +184,7 @@ class Ledger:
         return replace(ledger, labels=(kept.cumsum() - 1)[ledger.labels])
 
     def streamed(self, images: ImageSet) -> Self:
-        """After photos that were learnt but are not listed."""
+        """Return the ledger after photos that were learnt but are not listed."""
         origins = self.origins or frozenset({_mark(images.ids)})
         return replace(self, origins=origins, unlisted=self.unlisted | origins)
 
@@ -160,9 +193,24 @@ class Ledger:
         for block, _, inside in self._locate(rows):
             tensors = blocks[block].tensors
             kept = torch.ones(len(tensors["ids"]), dtype=torch.bool).index_fill_(0, inside, False)
-            blocks[block] = Chunk({name: t[kept] for name, t in tensors.items()})
+            blocks[block] = TensorChunk({name: t[kept] for name, t in tensors.items()})
         filled = tuple(block for block in blocks if len(block.tensors["ids"]))
         return replace(self, blocks=filled, labels=np.delete(self.labels, rows))
+
+    def without_photos(self, keys: Sequence[PhotoKey]) -> Self:
+        if not len(self):
+            return self
+        rows = [row for copies in self.rows_of(keys).values() for row in copies]
+        return self.without(np.array(rows, np.int64))
+
+    def without_copies(self) -> Self:
+        firsts = np.unique(self.ranks, return_index=True)[1]
+        return self.without(np.setdiff1d(np.arange(len(self)), firsts))
+
+    def _without_features(self) -> Self:
+        tensors = (block.tensors for block in self.blocks)
+        blocks = (TensorChunk(t | {"features": torch.empty(len(t["ids"]), 0)}) for t in tensors)
+        return replace(self, blocks=tuple(blocks))
 
     @cached_property
     def _file_ids(self) -> Tensor:
@@ -173,7 +221,7 @@ class Ledger:
         return torch.cat([_packed([]), *map(_pixel_ids_of, self.blocks)])
 
     def _locate(self, rows: np.ndarray) -> Iterable[tuple[int, Tensor, Tensor]]:
-        """For each block with any of the rows: their positions in `rows`, and in the block."""
+        """Yield each block with any of the rows, and their positions in `rows` and in it."""
         starts = np.cumsum([0, *(len(block.tensors["ids"]) for block in self.blocks)])
         owners = np.searchsorted(starts, rows, side="right") - 1
         for block in np.unique(owners).tolist():
@@ -181,12 +229,12 @@ class Ledger:
             yield block, torch.tensor(positions), torch.tensor(rows[positions] - starts[block])
 
 
-def _pixel_ids_of(block: Chunk) -> Tensor:
+def _pixel_ids_of(block: TensorChunk) -> Tensor:
     return block.tensors.get("pixel_ids", block.tensors["ids"])
 
 
 def _mark(ids: Sequence[bytes]) -> str:
-    return fingerprints.of_tensors({"ids": _packed(sorted(ids))})[:16]
+    return tensor_fingerprint({"ids": _packed(sorted(ids))})[:16]
 
 
 def _packed(ids: Sequence[bytes]) -> Tensor:

@@ -7,8 +7,9 @@ from pydantic import Field, PositiveInt
 
 from cambium import defaults
 from cambium.data.view import MAX_SIZE, NAMED_VIEWS, View
+from cambium.defaults import Precision
 from cambium.engine.core import Engine
-from cambium.engine.hardware import Hardware, Precision
+from cambium.engine.hardware import Hardware
 from cambium.errors import CambiumError
 from cambium.methods.base import Method
 from cambium.nets import scratch

@@ -1,25 +1,67 @@
 """A pre-trained net's identity, and the net itself once something needs it."""
 
+import contextlib
 import copy
+import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Self
 
 import torch
+from pydantic import BaseModel
 
 from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets import scratch
-from cambium.nets.description import Description, Memo, Weights
+from cambium.nets.description import Description
 from cambium.nets.locating import HUB_PREFIX, Architecture, is_local, is_users_own, locate
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
+from cambium.store.documents import read_json
+from cambium.tensors import tensor_fingerprint
 
 MEMO_FORMAT = 2  # Raise it when the same request comes to mean another architecture or view.
+
+
+Weights = Mapping[str, torch.Tensor]
+
+
+class Memo(BaseModel):
+    """A backbone's description in the cache, so that a run on cached features needs no net."""
+
+    description: Description
+    path: Path
+    stamp: tuple[int, ...]
+
+    @classmethod
+    def recalled(cls, memo: Path) -> Self | None:
+        """None if the memo is missing or damaged, or its weights' file has changed."""
+        with contextlib.suppress(CambiumError, OSError, ValueError, TypeError):
+            checksum, content = read_json(memo)
+            if checksum == fingerprints.of_json(content):
+                known = cls.model_validate(content)
+                return known if known.stamp == files.stamp(known.path) else None
+        return None
+
+    def write(self, memo: Path) -> None:
+        content = self.model_dump(mode="json")
+        with contextlib.suppress(CambiumError, OSError):  # a read-only cache only costs time
+            files.inside(files.cache_folder(), memo.parent.name)
+            text = json.dumps([fingerprints.of_json(content), content])
+            files.write_atomically(memo, text.encode())
+
+    def read(self) -> Weights:
+        from cambium.nets.checkpoints import read_weights
+
+        weights = read_weights(self.path)
+        touched = files.stamp(self.path) != self.stamp
+        if touched and tensor_fingerprint(weights) != self.description.fingerprint:
+            raise CambiumError(f"The weights in {self.path} have changed while in use.")
+        return weights
 
 
 class Backbone:
@@ -90,7 +132,7 @@ class Backbone:
         description = Description(
             architecture=architecture,
             hub_name=hub_name,
-            fingerprint=fingerprints.of_tensors(weights),
+            fingerprint=tensor_fingerprint(weights),
             size=size,
             width=width,
             depth=len(net.model.blocks) if isinstance(net, ViT) else None,

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cambium.errors import CambiumError, some
 from cambium.nets import kernels
-from cambium.nets.checkpoints import read_weights as read_weights
 from cambium.nets.locating import TORCHVISION_PREFIX, Architecture, registered
 from cambium.nets.net import Net
 from cambium.nets.vit import ViT

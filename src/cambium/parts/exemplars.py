@@ -121,13 +121,6 @@ class Exemplars(ImageMemory):
         self.tensors["ranks"] = torch.from_numpy(ranks[kept])
         self.tensors["centres"] = class_centres(encode(pool), pool.labels, stage.total)
 
-    def restored(self) -> None:
-        super().restored()
-        if "ranks" not in self.tensors:  # format 1 does not say how many images a class had
-            self.tensors["ranks"] = ranks = torch.zeros(len(self))
-            for rows in rows_by_class(self.tensors["labels"].numpy()):
-                ranks[rows] = (torch.arange(len(rows)) + 0.5) / len(rows)
-
     def forward(self, features: Tensor) -> Tensor:
         """Nearest-mean scores."""
         return cosine(features, self.tensors["centres"].to(features))

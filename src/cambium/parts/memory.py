@@ -47,18 +47,18 @@ class ImageMemory(VariableState):
                     sources.append(Source(name, file.tobytes))
         return ImageSet(sources, self.tensors["labels"].numpy().copy(), (), view)
 
-    def restored(self) -> None:
-        if "file0" in self.tensors:  # format 1 has a tensor for each image
-            files = (self.tensors.pop(f"file{slot}") for slot in range(len(self)))
-            self._add_block([file.numpy().tobytes() for file in files])
-
     def _blocks(self) -> list[int]:
         return list(takewhile(lambda block: f"ends{block}" in self.tensors, count()))
 
     def _add_block(self, files: list[bytes]) -> None:
-        block, content = len(self._blocks()), np.frombuffer(bytearray().join(files), np.uint8)
-        self.tensors[f"bytes{block}"] = torch.from_numpy(content)
-        self.tensors[f"ends{block}"] = torch.tensor(np.cumsum(list(map(len, files)), dtype=int))
+        block = len(self._blocks())
+        self.tensors[f"bytes{block}"], self.tensors[f"ends{block}"] = packed_files(files)
+
+
+def packed_files(files: list[bytes]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the files' bytes end to end, and where each of them ends."""
+    content = np.frombuffer(bytearray().join(files), np.uint8)
+    return torch.from_numpy(content), torch.tensor(np.cumsum(list(map(len, files)), dtype=int))
 
 
 def _bare_files(images: ImageSet) -> list[bytes]:

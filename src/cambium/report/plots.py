@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cambium.experiments.results import Result
 from cambium.report.figures import save, shortened
-from cambium.service.evaluating import Evaluation
+from cambium.service.evaluate import Evaluation
 
 MARKED_STAGES = 25
 MOST_PLOTTED_CLASSES = 40

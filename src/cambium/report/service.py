@@ -1,19 +1,24 @@
 """A classifier in service, for the terminal."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len
 
 from cambium.errors import counted, printable, some
-from cambium.model import Prediction, Update
-from cambium.service.checking import Check
-from cambium.service.estimates import ClassReport, Effect
-from cambium.service.evaluating import Evaluation
-from cambium.service.history import Entry
-from cambium.service.updating import Report
 from cambium.store.spreadsheets import as_csv
+
+if TYPE_CHECKING:  # `info` and `history` print without torch
+    from cambium.model.predictor import Prediction
+    from cambium.model.update_plan import Update
+    from cambium.service.check import Check
+    from cambium.service.estimates import ClassReport, Effect
+    from cambium.service.evaluate import Evaluation
+    from cambium.service.history import Entry
+    from cambium.service.update import Report
 
 UNKNOWN = "(unknown)"
 OUTDATED = ", older than the last change"

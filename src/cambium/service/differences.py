@@ -7,8 +7,8 @@ from torch import Tensor
 
 from cambium.data import names
 from cambium.data.stage import Plan
-from cambium.methods.graft import Graft
-from cambium.model import Model
+from cambium.heads.graft import GraftHead
+from cambium.model.model import Model
 from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
 from cambium.nets.description import Description
@@ -31,10 +31,10 @@ def between(first: Model, second: Model) -> list[str]:
 
 def from_import(model: Model, imported: Model) -> list[str]:
     """Beside what `between` finds, outputs of the classifier that now have another label."""
-    ours, theirs = model.method, imported.method
-    if (found := between(model, imported)) or not isinstance(ours, Graft):
+    ours, theirs = model.method.feature_head, imported.method.feature_head
+    if (found := between(model, imported)) or not isinstance(ours, GraftHead):
         return found
-    assert isinstance(theirs, Graft)
+    assert isinstance(theirs, GraftHead)
     rows = dict(zip(map(names.key, model.classes), ours.trained.tensors["weight"], strict=True))
 
     def agrees(name: str, row: Tensor) -> bool:

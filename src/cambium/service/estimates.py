@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from cambium.errors import some
-from cambium.methods.statistical import StatisticalMethod
-from cambium.model import Model, Update, folds
+from cambium.heads.base import CrossValidatable
+from cambium.model import cross_validation
 from cambium.model.ledger import Ledger
+from cambium.model.model import Model
+from cambium.model.update_plan import Update
 
 Z = 1.96  # for 95% intervals
 ENOUGH_RECALL = 60  # a class needs more photos while its interval reaches below this
@@ -64,14 +66,14 @@ class Effect:
 class Snapshot:
     """A model's knowledge at one moment."""
 
-    method: StatisticalMethod | None
+    head: CrossValidatable | None
     ledger: Ledger
     classes: list[str]
 
     @classmethod
     def of(cls, model: Model) -> "Snapshot":
-        method = model.method.among() if isinstance(model.method, StatisticalMethod) else None
-        return cls(method, model.ledger, model.classes)
+        head = _cross_validatable_head(model)
+        return cls(None if head is None else head.subset(), model.ledger, model.classes)
 
 
 class Estimates:
@@ -79,27 +81,27 @@ class Estimates:
 
     def __init__(self, before: Snapshot, model: Model, update: Update) -> None:
         self._model, self._labels = model, {name: c for c, name in enumerate(model.classes)}
-        self._testable = folds.testable(model.ledger, len(model.classes))
+        self._testable = cross_validation.testable(model.ledger, len(model.classes))
         self.gaps: list[str] = []
         self.effect: Effect | None = None
         changed, answers = [self._labels[name] for name in update.added], {}
-        if not isinstance(method := model.method, StatisticalMethod):
+        if (head := _cross_validatable_head(model)) is None:
             self.gaps.append(
-                f"Recall and the effect on old classes: {method.name} would have to be trained "
+                f"Recall and the effect on old classes: {model.method.name} would have to learn "
                 "again for each fold. --check measures them on held-out photos."
             )
         elif len(model.classes) == 1:
             self.gaps.append("Recall: the model has only one class.")
         else:
-            answers = self._answers(method, changed)
-            self.effect = self._effect(before, method, changed, update)
+            answers = self._answers(head, changed)
+            self.effect = self._effect(before, head, changed, update)
         photos, new = model.photos, set(update.new_classes)
         self.classes = [
             self._report(name, name in new, added, photos[name], answers.get(self._labels[name]))
             for name, added in update.added.items()
         ]
 
-    def _answers(self, method: StatisticalMethod, changed: list[int]) -> dict[int, Counter[int]]:
+    def _answers(self, head: CrossValidatable, changed: list[int]) -> dict[int, Counter[int]]:
         tested = [label for label in changed if self._testable[label]]
         answers: dict[int, Counter[int]] = {}
         listed = self._model.fully_listed()
@@ -108,10 +110,13 @@ class Estimates:
             tested = [label for label in tested if listed[label]]
         if lone := [self._model.classes[c] for c in changed if not self._testable[c]]:
             self.gaps.append(f"Recall of {some(lone)}: that takes at least two photos.")
-        for start in range(0, len(tested), folds.MOST_CLASSES):
-            group = tested[start : start + folds.MOST_CLASSES]
+        for start in range(0, len(tested), cross_validation.MOST_CLASSES):
+            group = tested[start : start + cross_validation.MOST_CLASSES]
             answers |= _held_out_answers(
-                method, self._model.ledger, group, folds.rivals(method, group)
+                head,
+                self._model.ledger,
+                group,
+                cross_validation.candidate_classes(head, group, len(self._labels)),
             )
         return answers
 
@@ -129,7 +134,7 @@ class Estimates:
         )
 
     def _effect(
-        self, before: Snapshot, method: StatisticalMethod, changed: list[int], update: Update
+        self, before: Snapshot, head: CrossValidatable, changed: list[int], update: Update
     ) -> Effect | None:
         names, touched = self._model.classes, {*update.added, *(m.old for m in update.relabelled)}
         untouched = [self._labels[name] for name in before.classes if name not in touched]
@@ -144,23 +149,28 @@ class Estimates:
                 "--check measures it on held-out photos."
             )
         old = np.array([label for label in untouched if self._testable[label]])
-        if not len(old) or before.method is None:
+        if not len(old) or before.head is None:
             return None
-        if len(old) > folds.FEWEST_CLASSES:
-            scores = folds.similarities(method, changed[: folds.MOST_CLASSES])
+        if len(old) > cross_validation.FEWEST_CLASSES:
+            scores = cross_validation.similarities(head, changed[: cross_validation.MOST_CLASSES])
             closeness = (scores - scores.amax(1, keepdim=True)).amax(0).numpy()
             old = old[np.argsort(-closeness[old], kind="stable")][: OLD_PER_CHANGED * len(changed)]
-        tested = folds.sample(self._model.ledger, old.tolist())
-        rivals = [*folds.rivals(method, tested), *changed[: folds.ALL_RIVALS]]
+        tested = cross_validation.sample(self._model.ledger, old.tolist())
+        candidates = [
+            *cross_validation.candidate_classes(head, tested, len(names)),
+            *changed[: cross_validation.ALL_CANDIDATES],
+        ]
         formerly = {name: label for label, name in enumerate(before.classes)}
-        former_rivals = {names[label] for label in rivals}.union(update.emptied) & formerly.keys()
+        former_candidates = {names[label] for label in candidates}.union(
+            update.emptied
+        ) & formerly.keys()
         then = _held_out_answers(
-            before.method,
+            before.head,
             before.ledger,
             [formerly[names[label]] for label in tested],
-            [formerly[name] for name in former_rivals],
+            [formerly[name] for name in former_candidates],
         )
-        now = _held_out_answers(method, self._model.ledger, tested, rivals)
+        now = _held_out_answers(head, self._model.ledger, tested, candidates)
         right_then = np.array([then[formerly[names[c]]][formerly[names[c]]] for c in tested])
         right_now, photos = np.array([(now[c][c], now[c].total()) for c in tested]).T
         losses = 100 * (right_then - right_now) / photos
@@ -175,10 +185,17 @@ class Estimates:
         )
 
 
+def _cross_validatable_head(model: Model) -> CrossValidatable | None:
+    return model.method.head_that_is(CrossValidatable) if model.can_remove else None
+
+
 def _held_out_answers(
-    method: StatisticalMethod, ledger: Ledger, classes: list[int], rivals: list[int]
+    head: CrossValidatable, ledger: Ledger, classes: list[int], candidates: list[int]
 ) -> dict[int, Counter[int]]:
     """For each class, how often each label was predicted for its photos."""
-    trial = folds.Trial(method, ledger, classes, rivals)
-    truth, predicted = trial.columns[trial.labels], trial.columns[trial.scores().argmax(1).numpy()]
+    validator = cross_validation.CrossValidator(head, ledger, classes, candidates)
+    truth, predicted = (
+        validator.columns[validator.labels],
+        validator.columns[validator.scores().argmax(1).numpy()],
+    )
     return {label: Counter(predicted[truth == label].tolist()) for label in classes}

@@ -6,11 +6,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
 from cambium.engine import cache_files
-from cambium.engine.encoding import key_prefix
 from cambium.errors import CambiumError, DamagedError
-from cambium.model.loading import record_of
+from cambium.model.record import Record
 from cambium.store import versions
+from cambium.store.chunks import Chunk
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,17 @@ def history(folder: str | os.PathLike[str]) -> list[Entry]:
             if error.path.exists():  # otherwise a writer has just dropped it
                 entries.append(Entry(number, None, None, None, f"{error.path} is damaged"))
             continue
-        photos = record_of(manifest, folder).photos
+        photos = Record.of(manifest, folder).photos
         entries.append(Entry(number, manifest.time, len(photos), sum(photos), manifest.note))
     return entries
 
 
 def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
     """What the newest version is and holds. It checks every file, and needs no backbone."""
-    saved = versions.read(Path(folder))
-    record = record_of(saved.manifest, Path(folder))
-    listed = [block.tensors["features"] for block in saved.groups.get("ledger", [])]
+    saved = versions.read(Path(folder), Chunk)
+    record = Record.of(saved.manifest, Path(folder))
+    blocks = (dict(safetensors.deserialize(c.to_bytes())) for c in saved.groups.get("ledger", []))
+    shapes = [block["features"]["shape"] for block in blocks]
     return {
         "version": saved.number,
         "time": saved.manifest.time,
@@ -63,10 +66,8 @@ def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
         "calibration_outdated": record.calibration.outdated,
         "read_options": record.read_options.model_dump(exclude_none=True),
         "photos": sum(record.photos),
-        "photos_with_features": sum(len(block) for block in listed if block.numel()),
-        "bytes": sum(
-            t.nbytes for group in saved.groups.values() for c in group for t in c.tensors.values()
-        ),
+        "photos_with_features": sum(rows for rows, width in shapes if width),
+        "bytes": sum(len(chunk.to_bytes()) for group in saved.groups.values() for chunk in group),
         "renamed": record.retired.renamed,
         "removed": record.retired.removed,
         "classes": dict(zip(record.classes, record.photos, strict=True)),
@@ -81,7 +82,7 @@ def rollback(folder: str | os.PathLike[str], version: int | None = None) -> int:
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
-        earlier = _previous(folder) if version is None else versions.read(folder, version)
+        earlier = _previous(folder) if version is None else versions.read(folder, Chunk, version)
         manifest, note = earlier.manifest, f"rolled back to version {earlier.number}"
         versions.commit(folder, manifest.record, earlier.groups, note, repeating=manifest)
     return earlier.number
@@ -92,15 +93,17 @@ def purge(folder: str | os.PathLike[str]) -> Purge:
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
-        record = record_of(versions.read(folder).manifest, folder)  # it must be intact
+        record = Record.of(versions.read(folder, Chunk).manifest, folder)  # it must be intact
         earlier = len(versions.versions(folder)) - 1
         versions.prune(folder, keep=1)
     return Purge(
-        earlier, cache_files.clear(key_prefix(record.backbone)) + cache_files.clear("readable-")
+        earlier,
+        cache_files.clear(cache_files.key_prefix(record.backbone.fingerprint))
+        + cache_files.clear("readable-"),
     )
 
 
-def _previous(folder: Path) -> versions.Version:
+def _previous(folder: Path) -> versions.Version[Chunk]:
     *earlier, newest = versions.versions(folder)
     try:
         parent = versions.read_manifest(folder, newest).parent or 0
@@ -109,7 +112,7 @@ def _previous(folder: Path) -> versions.Version:
     damaged = None
     for number in reversed([number for number in earlier if number <= parent]):
         try:
-            return versions.read(folder, number)
+            return versions.read(folder, Chunk, number)
         except DamagedError as error:
             damaged = error.path
     if damaged:

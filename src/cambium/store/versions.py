@@ -10,13 +10,13 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic
 
 from pydantic import AwareDatetime, BaseModel, PositiveInt, StringConstraints
 
 from cambium.errors import CambiumError, DamagedError
 from cambium.store import chunks, fingerprints
-from cambium.store.chunks import Chunk
+from cambium.store.chunks import AnyChunk
 from cambium.store.documents import read_json
 from cambium.store.files import LOCK, PARTIAL, holding_lock, inside, sync_folder, write_atomically
 
@@ -44,10 +44,10 @@ class Manifest(BaseModel):
 
 
 @dataclass(frozen=True)
-class Version:
+class Version(Generic[AnyChunk]):
     number: int
     manifest: Manifest
-    groups: dict[str, list[Chunk]]
+    groups: dict[str, list[AnyChunk]]
 
 
 def versions(folder: Path) -> list[int]:
@@ -81,11 +81,11 @@ def locked(folder: Path) -> Iterator[None]:
 def commit(
     folder: Path,
     record: dict[str, Any],
-    groups: Mapping[str, Sequence[Chunk]],
+    groups: Mapping[str, Sequence[AnyChunk]],
     note: str = "",
     keep: int | None = None,
     repeating: Manifest | None = None,
-) -> Version:
+) -> Version[AnyChunk]:
     """Adds a version and drops all but the last `keep`, which the folder then remembers.
 
     A version that repeats an earlier one drops none. It takes that one's format and parent, so
@@ -116,8 +116,10 @@ def commit(
     return Version(number, manifest, {name: list(group) for name, group in groups.items()})
 
 
-def read(folder: Path, version: int | None = None, without: Container[str] = ()) -> Version:
-    """The newest version unless one is named, without some groups. Readers take no lock."""
+def read(
+    folder: Path, kind: type[AnyChunk], version: int | None = None, without: Container[str] = ()
+) -> Version[AnyChunk]:
+    """Read the newest version unless one is named, `without` some groups, and taking no lock."""
     while True:
         found = existing(folder)
         if version is not None and version not in found:
@@ -126,7 +128,9 @@ def read(folder: Path, version: int | None = None, without: Container[str] = ())
         try:
             manifest = read_manifest(folder, number)
             wanted = {name: of for name, of in manifest.chunks.items() if name not in without}
-            groups = {name: chunks.read(folder, digests) for name, digests in wanted.items()}
+            groups = {
+                name: chunks.read_chunks(folder, digests, kind) for name, digests in wanted.items()
+            }
             return Version(number, manifest, groups)
         except DamagedError:
             if number in versions(folder):  # otherwise a writer has just dropped it

@@ -1,4 +1,4 @@
-"""Any method that needs no boundaries, as the learner of the benchmark's streams."""
+"""Any method that needs no boundaries, as the model of the benchmark's streams."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +14,8 @@ from cambium.experiments.ultrametric.stack import MOMENTUM
 from cambium.experiments.ultrametric.training import Progress, Training
 from cambium.methods import registry
 from cambium.methods.base import Method, StreamMethod
-from cambium.model import Model
-from cambium.model.learner import Learner
-from cambium.model.streaming import Stream, require_streams
+from cambium.model.model import Model
+from cambium.model.streaming import Stream
 from cambium.nets import scratch
 
 
@@ -25,7 +24,7 @@ class MethodTraining(Training):
         self.protocol, self.examples, self.initial = protocol, examples, {}
         options = protocol.options
         kind = registry.resolve(options.method)
-        require_streams(kind)
+        kind.require_streams()
         backbone = options.backbone or _usual_backbone(options)
         own_view = examples.train.view if scratch.is_scratch(backbone) else None
         self.model = Model(
@@ -48,27 +47,26 @@ class MethodTraining(Training):
         # Where the order cannot matter, neither can the size of the batches.
         cuts = [] if "order-independence" in self.model.method.offers else protocol.cuts
         for replica in replicas:
-            learner = self._fresh()
+            model = self._fresh()
             for done, rows in enumerate(protocol.stream(replica).reshape(replica.strides, -1), 1):
-                for _ in self.stream.feed(learner, np.split(rows.astype(np.int64), cuts)):
+                for _ in self.stream.feed(model, np.split(rows.astype(np.int64), cuts)):
                     yield Progress((len(protocol.cuts) + 1) // (len(cuts) + 1))
                 if done == replica.strides or replica.block == ORIGINAL:
-                    yield Progress(0, {Replica(replica.block, done): self._predict(learner)}, {})
+                    yield Progress(0, {Replica(replica.block, done): self._predict(model)}, {})
 
-    def _fresh(self) -> Learner:
+    def _fresh(self) -> Model:
         """A net gets all its outputs at once, so that all replicas start from the same weights."""
-        method = self.model.method
-        learner = Learner(type(method), method.settings.model_dump(), self.model.engine)
-        if isinstance(method, StreamMethod):
-            learner.admit(self.examples.train.classes)
-        return learner
+        model = self.model.empty_copy()
+        if isinstance(model.method, StreamMethod):
+            model.add_classes(self.examples.train.classes)
+        return model
 
-    def _predict(self, learner: Learner) -> np.ndarray:
+    def _predict(self, model: Model) -> np.ndarray:
         classes, test = self.examples.train.classes, self.examples.test
-        if not learner.classes:
+        if not model.classes:
             return np.zeros(len(test), np.int64)
-        labels = np.array(list(map(classes.index, learner.classes)))
-        scores = next(iter(learner.scores(test).values())).numpy()
+        labels = np.array(list(map(classes.index, model.classes)))
+        scores = next(iter(model.scores(test).values())).numpy()
         return np.sort(labels)[scores[:, labels.argsort()].argmax(1)]  # a tie ignores the order too
 
 

@@ -13,13 +13,15 @@ from cambium.data.reading import read
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError, RejectedError, counted, some
 from cambium.methods.base import Method
-from cambium.model import Model, Update, load
-from cambium.model.loading import record_of
+from cambium.model.io import load
+from cambium.model.model import Model
 from cambium.model.options import ModelOptions, Runtime
+from cambium.model.record import Record
+from cambium.model.update_plan import Update
 from cambium.service import differences
-from cambium.service.checking import Check, Checker
+from cambium.service.check import Check, Checker
 from cambium.service.estimates import ClassReport, Effect, Estimates, Snapshot
-from cambium.service.evaluating import Holdout
+from cambium.service.evaluate import Holdout
 from cambium.store import versions
 
 
@@ -99,7 +101,7 @@ def learn(
             message = f"{report.check.reason(max_drop or 0)} The model is unchanged."
             raise RejectedError(message, report)
         changes = _changes(update, is_new)
-        if self_contained and model.weights is None and not changes:
+        if self_contained and not model.is_self_contained and not changes:
             changes.append("added the backbone's weights")
         if read_options != model.read_options and not changes:
             changes.append("remembered how to read the data")
@@ -107,7 +109,7 @@ def learn(
             changes.append(f"keeps {counted(keep, 'version')}")
         if dry_run or not changes:
             return report
-        model.read_options = read_options
+        model.remember_reading(**read_options.model_dump())
         version = model.save(folder, keep, note="; ".join(changes), self_contained=self_contained)
     return replace(report, version=version)
 
@@ -118,7 +120,7 @@ def _read(
     """Lists the data and the check's photos, and returns the options to remember too."""
     options, remembered = ReadOptions.parse(asked, "Reading data"), ReadOptions()
     if numbers := versions.versions(folder):
-        remembered = record_of(versions.read_manifest(folder, numbers[-1]), folder).read_options
+        remembered = Record.of(versions.read_manifest(folder, numbers[-1]), folder).read_options
     combined = remembered.replace(**options.model_dump(exclude_none=True))
     if data is not None:
         data = read(data, None, options, remembered=remembered, purpose="learn", shown=True)
@@ -129,7 +131,7 @@ def _read(
 
 def _create(classifier: Any = None, labels: Any = None, **options: Any) -> Model:
     if classifier is not None:
-        from cambium.service.importing import from_classifier
+        from cambium.service.import_classifier import from_classifier
 
         return from_classifier(classifier, labels, **options)
     if labels is not None:

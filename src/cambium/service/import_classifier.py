@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from cambium.data.label_lists import in_output_order, read_label_list
 from cambium.data.view import View
 from cambium.errors import CambiumError, counted, some
+from cambium.heads.graft import GraftHead
 from cambium.methods import registry
 from cambium.methods.graft import Graft
-from cambium.model import Model
+from cambium.model.model import Model
 from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
 from cambium.nets.checkpoints import read_weights
@@ -54,9 +55,9 @@ def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Mode
     """
     if registry.resolve(options.pop("method", Graft)) is not Graft or "weights" in options:
         raise CambiumError("An imported classifier is its own weights, and its method is graft.")
-    # Rounding to bf16 and reduced JPEGs would move its predictions.
+    # Rounding to bf16, reduced JPEGs and colour profiles would move its predictions.
     chosen = ModelOptions.parse({"precision": "fp32", **options}, "A model")
-    chosen = chosen.replace(view={"reduce_jpegs": False} | chosen.view)
+    chosen = chosen.replace(view={"reduce_jpegs": False, "colour_profiles": False} | chosen.view)
     architecture, checkpoint, config = _open(classifier, options.get("backbone"))
     view = _view(chosen, architecture, config)
     architecture, parts = _take_apart(architecture, checkpoint, view.size)
@@ -69,12 +70,13 @@ def from_classifier(classifier: Any, labels: Any = None, **options: Any) -> Mode
         )
     if isinstance(classifier, nn.Module):
         _require_same_outputs(classifier, backbone, parts)
-    model = Model.on(
+    model = Model.from_engine(
         chosen.engine(backbone, view, chosen.seed), Graft, chosen.settings, chosen.precision
     )
-    model.make_room(classes)
-    assert isinstance(model.method, Graft)
-    model.method.take(weight, bias)
+    model.add_classes(classes)
+    head = model.method.feature_head
+    assert isinstance(head, GraftHead)
+    head.import_linear(weight, bias)
     log.warning(
         "Assumed preprocessing: %s. If the classifier was tested with another, import it anew "
         "with --image-size, --whole-frame or --view (in Python, image_size, whole_frame, view).",

@@ -1,4 +1,4 @@
-"""Which of a ViT's blocks an analytic head reads."""
+"""Reading features from several of a ViT's blocks."""
 
 from dataclasses import asdict
 
@@ -10,8 +10,8 @@ from cambium.nets.backbone import Backbone
 from cambium.settings import Settings
 
 
-class Reading(Settings):
-    """A net that is no plain ViT gives its last features alone."""
+class Taps(Settings):
+    """The blocks that a head reads. A net that is no plain ViT gives its last features alone."""
 
     blocks: PositiveInt = 1
     """The features of so many of a ViT's last blocks, side by side."""

@@ -1,27 +1,19 @@
 """Models that travel: sharing one without its photos' features, and merging several."""
 
-import copy
 import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import reduce
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cambium.data import names
-from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError, some
-from cambium.methods.statistical import StatisticalMethod, statistical
-from cambium.model import Model, load
-from cambium.model.calibration import Calibration
-from cambium.model.intake import resemblances
-from cambium.model.ledger import Ledger
-from cambium.model.retired import Retired
+from cambium.model.io import load
+from cambium.model.model import Model
+from cambium.model.record import Retired
+from cambium.model.update_plan import resemblances
 from cambium.service import differences
 from cambium.store import versions
 
@@ -54,16 +46,16 @@ def share(
         if not overwrite:
             raise CambiumError(f"{out} already holds a share. Replace it with --overwrite.")
     model = load(folder, ledger=with_ledger, **options)
-    if not with_ledger and "stored-images" in model.method.needs:
-        raise UnsuitableError(
-            f"{model.method.name} keeps photos inside the model. --with-ledger shares them too."
-        )
     if not with_ledger:
-        if not isinstance(model.method, StatisticalMethod):  # its ledger is hashes, and no features
-            model = load(folder, **options)
+        if "stored-images" in model.method.needs:
+            raise UnsuitableError(
+                f"{model.method.name} keeps photos inside the model. --with-ledger shares them too."
+            )
         if not allow_small_classes:
             _require_no_small_class(model)
-        model.retired = Retired()
+        if not model.can_remove:  # its ledger has hashes and no features, and so is shared
+            model = load(folder, **options)
+        model.drop_private_details()
     with versions.locked(out):
         model.save(out, note=SHARED, overwrite=overwrite, self_contained=self_contained)
         versions.prune(out, keep=1)
@@ -84,52 +76,33 @@ def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> M
     parts = [part if isinstance(part, Model) else load(part, **options) for part in models]
     titles = [f"model {n}" if isinstance(m, Model) else str(m) for n, m in enumerate(models, 1)]
     _require_mergeable(parts, titles)
-    first = parts[0]
-    engine = copy.copy(first.engine)  # the merged model's view may be another
-    engine.view = reduce(View.completed_by, (part.engine.view for part in parts))
-    settings = first.method.settings.model_dump()
-    merged = Model.on(engine, type(first.method), settings, first.precision)
-    merged.retired = _retired(parts)
-    merged.read_options = first.read_options
-    # This calibration stays only if too few photos are listed to cross-validate.
-    merged.calibration = Calibration.pooled([part.calibration for part in parts])
-    ledger, holdout, unverifiable = Ledger(), Ledger(), Counter[int]()
-    for part in parts:
-        known, labels = merged.classes, merged.make_room(_present_names(part, parts))
-        statistical(merged.method, "merge").absorb(statistical(part.method, "merge"), labels)
-        ledger = ledger.extended(part.ledger, labels.numpy())
-        holdout = holdout.extended(part.holdout, labels.numpy())
-        unverifiable.update(labels[~part.fully_listed()].tolist())
-        for note in resemblances(known, merged.classes[len(known) :]):
-            log.warning("%s", note)
-        merged.ancestors |= part.ancestors
-        merged.weights = merged.weights or part.weights
-    unverifiable.update(set(ledger.labels.tolist()) & unverifiable.keys())
-    if common := [merged.classes[label] for label, count in unverifiable.items() if count > 1]:
+    class_names = [_present_names(part, parts) for part in parts]
+    merged = Model.merged(parts, class_names)
+    for note in resemblances([], merged.classes):
+        log.warning("%s", note)
+    if common := _unverifiable_classes(parts, class_names):
         log.warning("Any photo of %s that several of the models have counts twice.", some(common))
-    merged.ledger = replace(
-        ledger,
-        removed=frozenset().union(*(part.ledger.removed for part in parts)),
-        origins=frozenset().union(*(part.ledger.origins for part in parts)),
-        unlisted=frozenset().union(*(part.ledger.unlisted for part in parts)),
-    ).identified(ledger.keys_at())
-    firsts = np.unique(holdout.ranks, return_index=True)[1]
-    merged.holdout = holdout.without(np.setdiff1d(np.arange(len(holdout)), firsts))
-    merged.drop_from_holdout(merged.ledger.keys_at())
-    merged.forget(_surplus(merged))
-    merged.tidy()
-    if not any(part.calibration.outdated for part in parts):  # theirs hold for the merged model
-        merged.calibration = merged.calibration.model_copy(update={"outdated": False})
     if back := [name for name in merged.classes if names.key(name) in merged.retired.removed]:
         log.warning("Kept, although one of the models had removed them: %s.", some(back))
     return merged
+
+
+def _unverifiable_classes(parts: list[Model], class_names: list[list[str]]) -> list[str]:
+    """Return the classes that several parts have, and one of them as statistics only."""
+    owners, unlisted = Counter[str](), {}
+    for part, names_here in zip(parts, class_names, strict=True):
+        for name, is_listed in zip(names_here, part.fully_listed(), strict=True):
+            owners[names.key(name)] += 1
+            if not is_listed:
+                unlisted[names.key(name)] = name
+    return [name for key, name in unlisted.items() if owners[key] > 1]
 
 
 def _require_mergeable(parts: list[Model], titles: list[str]) -> None:
     if len(parts) < 2:
         raise CambiumError("Merging takes at least two models.")
     for part in parts:
-        statistical(part.method, "be merged")
+        part.mergeable_head()
     for (first, title), (second, other_title) in combinations(zip(parts, titles, strict=True), 2):
         if found := differences.between(first, second):
             raise CambiumError(
@@ -146,37 +119,11 @@ def _require_mergeable(parts: list[Model], titles: list[str]) -> None:
 
 
 def _present_names(part: Model, parts: list[Model]) -> list[str]:
-    """Its classes, under the names that a copy of the same model has given them since."""
-    kin = _retired([other for other in parts if other.ledger.origins & part.ledger.origins]).renamed
+    """Return a part's classes, under the names that a copy of it has given them since."""
+    copies = [other.retired for other in parts if other.ledger.origins & part.ledger.origins]
+    kin = Retired.joined(copies).renamed
     own = part.retired.renamed
     found = {c: c if names.key(c) in own else kin.get(names.key(c), c) for c in part.classes}
     if renamed := [f"{old!r} as {new!r}" for old, new in found.items() if old != new]:
         log.warning("Merged under the name that another copy gave it: %s.", some(renamed))
     return list(found.values())
-
-
-def _retired(parts: list[Model]) -> Retired:
-    renamed = {old: new for part in reversed(parts) for old, new in part.retired.renamed.items()}
-    removed = {key for part in parts for key in part.retired.removed}
-    return Retired(renamed=renamed, removed=sorted(removed))
-
-
-def _surplus(model: Model) -> np.ndarray:
-    """The rows that learning everything in one place would not have."""
-    ledger, keys = model.ledger, model.ledger.keys_at()
-    kept, disputed, unwanted = [], [], 0
-    for rows in ledger.rows_of(keys).values():
-        if any(ledger.was_removed(keys[row]) for row in rows):
-            unwanted += 1
-        elif len(rows) > 1 and len(labels := set(ledger.labels[rows].tolist())) > 1:
-            disputed.append(" and ".join(model.classes[label] for label in sorted(labels)))
-        else:
-            kept.append(rows[0])
-    if disputed:
-        between = some(sorted(set(disputed)))
-        log.warning(
-            "Left out %d photos that the models label differently: %s.", len(disputed), between
-        )
-    if unwanted:
-        log.warning("Left out %d photos that one of the models had removed.", unwanted)
-    return np.setdiff1d(np.arange(len(ledger)), kept)

@@ -11,19 +11,52 @@ from cambium.data.images import ImageSet
 from cambium.data.photo_ids import PhotoKey
 from cambium.errors import CambiumError, counted, some, suggestion
 from cambium.model.ledger import Ledger
-from cambium.model.retired import Retired
+from cambium.model.record import Retired
 
 MOST_JOINED = 2  # classes that may be poured into one without a flag
 
 
 @dataclass(frozen=True)
 class Move:
+    """Photos that go from one class to another."""
+
     old: str
     new: str
     photos: int
 
 
-class Intake:
+@dataclass(frozen=True)
+class Update:
+    """What `Model.learn` has done."""
+
+    new_classes: list[str]
+    added: dict[str, int]
+    """For each class, the photos that it gained, relabelled ones included."""
+    relabelled: list[Move]
+    already_learnt: int
+    emptied: list[str]
+    """Classes that are gone, because all their photos were relabelled."""
+    skipped: list[str]
+    """A line on each unreadable image that was left out."""
+    notes: list[str]
+    """On photos that were left out for other reasons, and on names."""
+
+    @property
+    def images(self) -> int:
+        return sum(self.added.values())
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What `Model.remove` has done."""
+
+    classes: list[str]
+    photos: int
+    not_learnt: list[str]
+    """Photos that were asked for, but which the ledger does not hold."""
+
+
+class UpdatePlan:
     """Splits the offered photos, which have these keys, into new, already learnt and relabelled.
 
     `restore` names classes of the data to take up although they were removed or renamed.
@@ -90,7 +123,7 @@ class Intake:
             )
 
     def _target(self, label: int, current: dict[str, str]) -> str | None:
-        """The model's name for a class of the data; None if it is not to be learnt."""
+        """Return the model's name for a class of the data, or None if it is not to be learnt."""
         name = self._offered.classes[label]
         own, renamed = current.get(names.key(name)), self.retired.renamed.get(names.key(name))
         if own and renamed:  # the name has passed to another class: the photos tell which is meant
@@ -109,7 +142,7 @@ class Intake:
         return name
 
     def _choose(self, targets: dict[int, str | None], ledger: Ledger) -> dict[int, str]:
-        """The class for each position whose photo is to be learnt."""
+        """Return the class for each position whose photo is to be learnt."""
         offered, unwanted = self._offered, []
         wanted: dict[bytes, dict[str, int]] = defaultdict(dict)
         for position, label in enumerate(offered.labels.tolist()):
@@ -125,10 +158,10 @@ class Intake:
             self.notes.append(
                 f"Left out removed photos: {some(unwanted)}. --restore CLASS brings them back."
             )
-        chosen, self.known = {}, 0
+        chosen, self.already_learnt = {}, 0
         for image_id, places in wanted.items():
             known = not places.keys().isdisjoint(self._learnt_as.get(image_id, ()))
-            self.known += known
+            self.already_learnt += known
             if len(places) > 1:
                 files = (f"{offered.sources[at].name} ({name})" for name, at in places.items())
                 outcome = "it keeps its class" if image_id in self._learnt_as else "it is left out"
@@ -142,7 +175,7 @@ class Intake:
 
 
 def resemblances(known: Iterable[str], new: Iterable[str]) -> list[str]:
-    """A note on each new name that may be another spelling of an earlier one."""
+    """Return a note on each new name that may be another spelling of an earlier one."""
     seen = {names.outline(name): name for name in known}
     return [
         f"{name!r} is a class of its own, although it looks like {other!r}."

@@ -6,8 +6,8 @@ import numpy as np
 
 from cambium import metrics
 from cambium.errors import CambiumError, some
-from cambium.model import Model
-from cambium.service.evaluating import Holdout
+from cambium.model.model import Model
+from cambium.service.evaluate import Holdout
 
 FALSE_ALARMS = 0.05  # the share of harmless updates that the test of all classes together may stop
 LEAST_FLIP_RATE = 0.01  # of the photos, which even a harmless update may turn from right to wrong

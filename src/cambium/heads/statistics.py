@@ -1,7 +1,10 @@
 """Class means and a pooled covariance from float64 sums, which no order of arrival can change."""
 
+import copy
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
+from cambium.heads.base import Head
 from cambium.nets import onednn
 
 BLOCK_ROWS = 4096  # converted to float64 at a time
@@ -121,6 +125,72 @@ class ClassStatistics(VariableState):
             self.tensors["scatter"].add_(torch.from_numpy(x.numpy().T @ x.numpy()), alpha=sign)
         else:
             self.tensors["scatter"].addmm_(x.T, x, alpha=sign)
+
+
+class StatisticsHead(Head):
+    """A head whose whole state is `ClassStatistics`.
+
+    Sums can be added and subtracted, so it merges, removes, cross-validates and learns from
+    streams. A subclass implements `derive` and `forward`.
+
+    Example:
+        ```python
+        class EuclideanHead(cambium.StatisticsHead):
+            needs_covariance = False
+
+            def derive(self):
+                return {"means": self.statistics.means}
+
+            def forward(self, features):
+                return -torch.cdist(features, self.derived["means"])
+        ```
+    """
+
+    learns_from_streams = True
+    needs_covariance: ClassVar[bool] = True
+    """Whether `statistics.covariance` is kept, beside `statistics.means` and `counts`."""
+
+    def __init__(self, width: int, settings: Any) -> None:
+        super().__init__(width, settings)
+        self.statistics = ClassStatistics(width, self.needs_covariance)
+        self._derived: tuple[int, dict[str, Tensor]] = (-1, {})
+
+    @abstractmethod
+    def derive(self) -> dict[str, Tensor]:
+        """Compute from `self.statistics` the tensors that `forward` needs. They are never saved."""
+
+    @property
+    def derived(self) -> dict[str, Tensor]:
+        """The result of `derive`, in float32 on the device. It is renewed after each change."""
+        if self._derived[0] != self.statistics.revision:
+            tensors = {name: t.to(self.device, torch.float32) for name, t in self.derive().items()}
+            self._derived = (self.statistics.revision, tensors)
+        return self._derived[1]
+
+    def grow(self, classes: int) -> None:
+        self.statistics.grow(classes)
+
+    def add(self, features: Tensor, labels: np.ndarray) -> None:
+        self.statistics.add(features, labels)
+
+    def remove(self, features: Tensor, labels: np.ndarray) -> None:
+        self.statistics.add(features, labels, sign=-1)
+
+    def keep_classes(self, labels: Tensor) -> None:
+        self.statistics.select(labels)
+
+    def merge(self, other: Self, labels: Tensor) -> None:
+        self.statistics.absorb(other.statistics, labels)
+
+    def subset(self, labels: Tensor | None = None) -> Self:
+        # `keep_classes` replaces the sums, so they need no copy of their own.
+        shared = {id(value): value for value in (self._derived, self.statistics.sums)}
+        head = copy.deepcopy(self, shared)
+        head.keep_classes(torch.arange(len(self.statistics.counts)) if labels is None else labels)
+        return head
+
+    def class_means(self, labels: list[int]) -> Tensor:
+        return self.statistics.sums[labels] / self.statistics.counts[labels, None]
 
 
 def oas_shrinkage(covariance: Tensor, samples: int) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cambium.data.objects import read_unlabelled
 from cambium.errors import CambiumError, needs_extra
-from cambium.model import Model
+from cambium.model.model import Model
 from cambium.store.files import write_atomically
 
 with needs_extra("Exporting", "onnx"):

@@ -5,7 +5,7 @@ on AMD processors it factorises twice as fast as torch's.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
+from cambium.heads.base import Head
 from cambium.nets import onednn
 
 Width = Annotated[int, Field(ge=1, le=50_000)]
@@ -63,6 +64,32 @@ class RandomFeatures(nn.Module):
         return torch.cat([onednn.product(h, weight) for h in self.in_blocks(features)])
 
 
+class RandomFeatureHead(Head):
+    """A linear layer on random features. A subclass's `add` solves for its `weight`."""
+
+    class Settings(Head.Settings):
+        width: Width | None = 10_000
+        """The number of random features; null for the features as they are."""
+        unit_rows: bool = False
+        """Score by the cosine to each class's weights, as PILOT does."""
+
+    weight: Tensor
+    """(random features, classes)"""
+
+    def __init__(self, width: int, settings: Any, uniform: bool = False) -> None:
+        super().__init__(width, settings)
+        self.projection = RandomFeatures(width, settings.width, uniform=uniform)
+
+    def grow(self, classes: int) -> None:
+        weight = torch.zeros(self.projection.width, classes, device=self.device)
+        self.register_buffer("weight", weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if self.settings.unit_rows:  # the length of h is the same for every class
+            return self.projection.through(features, F.normalize(self.weight, dim=0))
+        return self.projection.through(features, self.weight)
+
+
 class RidgeSums(VariableState):
     """G = Σ h hᵀ, as its upper triangle, and each class's Σ h, which together are (HᵀY)ᵀ."""
 
@@ -76,12 +103,15 @@ class RidgeSums(VariableState):
         sums = self.tensors["sums"]
         self.tensors["sums"] = F.pad(sums, (0, 0, 0, classes - len(sums)))
 
-    def add(self, lift: RandomFeatures, features: Tensor, labels: np.ndarray) -> None:
+    def add(
+        self, projection: RandomFeatures, features: Tensor, labels: np.ndarray, sign: int = 1
+    ) -> None:
+        """Add the random features of these features, or with a sign of -1 take them away."""
         rows = torch.tensor(labels)
-        for block in lift.in_blocks(features):
+        for block in projection.in_blocks(features):
             h = block.cpu().double()
-            self.tensors["sums"].index_add_(0, rows[: len(h)], h)
-            _add_products(self.tensors["gram"], h.T)
+            self.tensors["sums"].index_add_(0, rows[: len(h)], h, alpha=sign)
+            _add_products(self.tensors["gram"], h.T, sign)
             rows = rows[len(h) :]
 
     def solve(self, ridge: float) -> Tensor:
@@ -112,11 +142,11 @@ def best_ridge(h: Tensor, labels: np.ndarray, fitted: int) -> float:
     return float(RIDGES[np.argmin(errors)])
 
 
-def _add_products(upper: Tensor, x: Tensor) -> None:
-    """upper += x xᵀ. BLAS reads a C array as its transpose."""
+def _add_products(upper: Tensor, x: Tensor, sign: int = 1) -> None:
+    """upper += sign x xᵀ. BLAS reads a C array as its transpose."""
     lying = x.T.is_contiguous()
     columns = x.numpy() if lying else x.numpy().T
-    linalg.blas.dsyrk(1, columns, 1, upper.numpy().T, trans=not lying, lower=1, overwrite_c=1)
+    linalg.blas.dsyrk(sign, columns, 1, upper.numpy().T, trans=not lying, lower=1, overwrite_c=1)
 
 
 def _solve(upper: Tensor, ridge: float, right: Tensor) -> Tensor:

@@ -5,18 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from cambium import metrics
 from cambium.data import duplicates, names
 from cambium.data.images import ImageSet
 from cambium.errors import CambiumError, some
-from cambium.methods.statistical import StatisticalMethod
-from cambium.model import Model
-from cambium.model.calibration import FEWEST_PHOTOS, Calibration
-from cambium.model.ledger import Ledger
-
-MOST_STORED = 4000  # calibration photos, which every later change scores again
+from cambium.model.calibration import FEWEST_PHOTOS
+from cambium.model.model import Model
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ class _Answers:
     def __init__(self, model: Model, images: ImageSet) -> None:
         parts = [
             (*scores.max(1), model.calibration.probabilities(scores).amax(1))
-            for _, scores in model.best_scores(images)
+            for _, scores in model.scorer.main_scores(images)
         ]
         self.tops, self.best, self.confidences = map(np.concatenate, zip(*parts, strict=True))
 
@@ -143,10 +138,5 @@ def calibrate(
             f"Calibrating takes at least {FEWEST_PHOTOS} photos of known classes that the "
             f"model has not learnt; the data has {usable.sum()}."
         )
-    images = holdout.images.subset(usable).with_view(model.engine.view)
-    scores = torch.cat([block for _, block in model.best_scores(images)])
-    if isinstance(model.method, StatisticalMethod):
-        stored = Ledger().added(model.keys_of(images), truth[usable], model.method.encode(images))
-        model.holdout = stored.without(np.argsort(stored.ranks)[MOST_STORED:])
-    model.calibration = Calibration.fit("holdout", scores, truth[usable], scores.amax(1))
-    return len(scores)
+    model.calibrate_on(holdout.images.subset(usable), truth[usable])
+    return int(usable.sum())
