@@ -85,7 +85,7 @@ def source_fingerprint(method: type) -> str | None:
     try:
         own = Path(inspect.getfile(method)).parent
         waiting = [sys.modules[parent.__module__] for parent in method.__mro__]
-        homes = (own, PACKAGE / "methods", PACKAGE / "parts")
+        homes = (own, PACKAGE / "methods", PACKAGE / "heads", PACKAGE / "parts")
         contents: plugins.Sources = {}
         neighbours: plugins.Sources = {}
         while waiting:
