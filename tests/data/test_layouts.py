@@ -189,6 +189,13 @@ READINGS = {
         "train/1.jpg=a",
         "test/2.jpg=a",
     ),
+    "class folders for training and a table for testing": (
+        "Train/0/1.png Train/1/2.png Test/3.png",
+        {"Test.csv": "Width,Roi.X1,ClassId,Path\n27,5,1,Test/3.png"},
+        "Train/0/1.png=0 Train/1/2.png=1",
+        "Test/3.png=1",
+    ),
+    "Roboflow's folder of unlabelled images": ("a/1.jpg Unlabeled/2.jpg", {}, "a/1.jpg=a", None),
     "Caffe": (
         "my photos/1 a.jpg|my photos/2.jpg|my photos/3.jpg",
         {
@@ -319,6 +326,21 @@ REFUSALS = {
         "scans/1.jpg",
         {"t.csv": "image,label\nhttps://example.invalid/2.jpg,a"},
         "not fetch",
+    ),
+    "a missing value": ("1.jpg", {"t.csv": "file,label\n1.jpg,#N/A"}, "line 2: the label is empty"),
+    "a faulty flag": ("1.jpg", {"t.csv": "file,label,is_test\n1.jpg,a,?"}, "true or false"),
+    "sound rows": ("1.jpg", {"t.csv": "file,label,valid\n1.jpg,a,True"}, "or sound ones"),
+    "boxes in a list": ("1.jpg", {"train.txt": "1.jpg 1,2,30,40,0"}, "boxes in an unsupported"),
+    "boxes by one point": ("1.jpg", {"t.csv": "id,x,label\n1,3,a\n1,9,b"}, "a box in each row"),
+    "measurements": (
+        "1.jpg",
+        {"t.csv": "file,target\n" + "".join(f"1.jpg,{n}.5\n" for n in range(20))},
+        "measurements",
+    ),
+    "no mark": (
+        "1.jpg 2.jpg",
+        {"t.csv": "id,a,b\n1,0,1\n2,0,0\n1,1,0"},
+        "line 3: no class is marked",
     ),
     "two marks": ("1.jpg", {"_classes.csv": "filename,a,b\n1.jpg,1,1"}, "several labels, 'a', 'b'"),
     "two choices": ("1.jpg", {"e.json": [task("1.jpg", "a", "b")]}, "several labels, 'a', 'b'"),

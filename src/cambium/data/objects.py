@@ -119,7 +119,7 @@ def _table_images(table: Table) -> list[Source]:
     if column is None:
         raise CambiumError(
             f"Cannot tell which column of {table.name} has the images, or their paths from the "
-            f"current folder. Give that column itself: {some(list(map(repr, table.columns)))}."
+            f"current folder. Give that column itself: {table.listed_headings()}."
         )
     return [source_of(cell, table.place(row)) for row, cell in enumerate(table.columns[column])]
 

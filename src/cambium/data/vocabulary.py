@@ -31,8 +31,8 @@ CONTAINER_WORDS = COLLECTION_WORDS | word_set(
 BATCH_WORDS = CONTAINER_WORDS | word_set(
     "session shoot day week month year round run take part lot scan capture import delivery visit "
     "shift roll cam camera phone video clip seq sequence folder new old more added copy original "
-    "originals augmented edited misc v am pm morning afternoon evening front back side top bottom "
-    "left right tray shelf slide site trip dump backup download downloads recording burst "
+    "originals augmented edited misc v am pm morning afternoon evening front back side top "
+    "tray shelf slide site trip dump backup download downloads recording burst "
     "first second third a b c q w t z "
     "jan feb mar apr may jun jul aug sep sept oct nov dec january february march april june july "
     "august september october november december "

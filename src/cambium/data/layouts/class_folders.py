@@ -1,36 +1,40 @@
 """Class folders: `<class>/<image>`, within split folders or not, and nested to any depth."""
 
 import os
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Literal
 
 from cambium.data import names, vocabulary
 from cambium.data.archives import is_archive
 from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.nesting import choose_level, name_at, with_inner_splits, without_batches
 from cambium.data.layouts.tree import Leaf, Tree, leaves_of, split_like_folders
 from cambium.data.listing import Folder, in_name_order
 from cambium.data.read_options import flag
 from cambium.data.splits import Split
-from cambium.errors import CambiumError, counted, some
-
-Level = int | Literal["last"]
-Names = tuple[str, ...]
+from cambium.errors import CambiumError, some
 
 # What systems, cameras and labelling tools put beside photos, and nobody takes for one.
 COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".md", "\r")
 
 
 def read_class_folders(
-    tree: Tree, choices: Choices, held_out: Mapping[str, Split] | None = None
+    tree: Tree,
+    choices: Choices,
+    held_out: Mapping[str, Split] | None = None,
+    test_labels: Mapping[str, tuple[Split, str]] | None = None,
 ) -> Reading:
-    """Label each image by a folder above it. `held_out` has the paths that tables mark as such."""
+    """Label each image by a folder above it.
+
+    Tables may add to that: `held_out` has the paths that they mark as test data, and `test_labels`
+    the labels of a test split that has no class folders.
+    """
     reading = Reading("class folders", options=["class_level"])
-    leaves = _with_inner_splits(_labelled_leaves(tree, choices, reading))
-    leaves = _without_unlabelled(tree, leaves, reading)
-    categories = _without_batches([leaf.names for leaf in leaves])
-    level = _choose_level(tree, leaves, categories, choices)
+    leaves, unlabelled = _labelled_leaves(tree, choices, reading)
+    leaves = _without_unlabelled(tree, with_inner_splits(leaves), reading)
+    _read_unlabelled_splits(tree, unlabelled, test_labels or {}, reading)
+    categories = without_batches([leaf.names for leaf in leaves])
+    level = choose_level(tree, leaves, categories, choices)
     if level != "last" and level > max(map(len, categories)):
         categories = [leaf.names for leaf in leaves]  # the user asks for what looked like batches
     if level != 1:
@@ -56,59 +60,82 @@ def read_class_folders(
     return reading
 
 
-def name_at(path: Names, level: Level) -> str:
-    """Return the folder at a level. A branch that ends sooner gives its last folder."""
-    return path[-1] if level == "last" else path[:level][-1]
+def _labelled_leaves(
+    tree: Tree, choices: Choices, reading: Reading
+) -> tuple[list[Leaf], list[Folder]]:
+    """Return the folders whose images have a class, and the split folders that have no classes.
 
-
-def _labelled_leaves(tree: Tree, choices: Choices, reading: Reading) -> list[Leaf]:
-    """Return the folders whose images have a class, or refuse if the top folders are in doubt."""
+    Refuse where the top folders may be splits as well as classes.
+    """
     root, splits = tree.root, tree.split_folders
-    others = [folder for folder in root.image_folders if folder not in splits]
-    split_names = [folder.name for folder in split_like_folders(root)]
-    known = set(map(names.key, choices.known_classes))
-    named_others = [each.name for each in others if not vocabulary.is_container(each.name)]
-    may_be_classes = bool(named_others) or len(set(splits.values())) < 2
-    is_known = bool(split_names) and known.issuperset(map(names.key, split_names))
-    vouched = may_be_classes and (choices.given.class_level == 1 or is_known)
-    as_classes = f"If they are classes, give {flag('class_level', 1)}." if may_be_classes else ""
-
     leaves = []
     unlabelled = []
-    for folder, (split, parent) in zip(splits or [root], tree.class_parents, strict=True):
-        below = list(leaves_of(parent, split))
-        if all(_names_no_class(leaf, split) for leaf in below):
+    for folder, below in zip(splits or [root], tree.leaves_by_parent, strict=True):
+        if all(map(_names_no_class, below)):
             unlabelled.append(folder)
         else:
             leaves += below
-    if not leaves and vouched and root.image_folders:
-        return list(leaves_of(root, None))
-    if not leaves and not (splits and named_others):
-        raise _no_labels(tree, as_classes)
-    if not leaves or not splits:
-        doubted = [name for name in split_names if splits or not _is_common_class(name, root)]
-        if doubted and not vouched:
-            raise CambiumError(
-                f"In {root}, {some(doubted)} may hold a split without labels, or a class as "
-                f"{some(named_others, 2)} would. Move splits away. {as_classes}"
-            )
-        return leaves
-    if named_others and len(splits) == 1:
-        if vouched:
-            return list(leaves_of(root, None))
-        (only,) = splits
-        raise CambiumError(
-            f"{root} holds class folders in {only.name}/ and also images in {some(named_others)}. "
-            f"Give {only} itself, or arrange all images as train/<class>/ and test/<class>/. If "
-            f"{only.name} is a class too, give {flag('class_level', 1)}."
-        )
+
+    others = [folder for folder in root.image_folders if folder not in splits]
+    classes = [folder.name for folder in others if not vocabulary.is_container(folder.name)]
+    split_names = [folder.name for folder in split_like_folders(root)]
+    if not leaves and not classes and len(set(splits.values())) > 1:
+        raise _no_labels(tree, "")
+    if doubt := _doubt(tree, bool(leaves), classes, split_names):
+        known = set(map(names.key, choices.known_classes))
+        are_known = bool(split_names) and known.issuperset(map(names.key, split_names))
+        if root.image_folders and (choices.given.class_level == 1 or are_known):
+            return list(leaves_of(root, None)), []
+        raise doubt
+
     first: dict[Split, Folder] = {}
     for folder, split in splits.items():
         if folder not in unlabelled and first.setdefault(split, folder) is not folder:
             raise CambiumError(f"Both {first[split]} and {folder} hold a {split} split. Give one.")
-    _leave_out_folders(tree, reading, unlabelled, "without labels")
-    _leave_out_folders(tree, reading, others, "outside the splits")
-    return leaves
+    if splits:
+        _leave_out_folders(tree, reading, others, "outside the splits")
+    return leaves, unlabelled
+
+
+def _doubt(
+    tree: Tree, has_labels: bool, classes: list[str], split_names: list[str]
+) -> CambiumError | None:
+    """Return the refusal of top folders that need not be classes. `classes` surely are."""
+    root, splits = tree.root, tree.split_folders
+    as_classes = f"If they are classes, give {flag('class_level', 1)}."
+    if not has_labels and not (splits and classes):
+        return _no_labels(tree, as_classes)
+    if not has_labels or not splits:
+        doubted = [name for name in split_names if splits or not _is_common_class(name, root)]
+        if doubted:
+            return CambiumError(
+                f"In {root}, {some(doubted)} may hold a split without labels, or a class like "
+                f"the other folders. Move splits away. {as_classes}"
+            )
+    elif classes and len(splits) == 1:
+        (only,) = splits
+        return CambiumError(
+            f"{root} holds class folders in {only.name}/ and also images in {some(classes)}. "
+            f"Give {only} itself, or arrange all images as train/<class>/ and test/<class>/. If "
+            f"{only.name} is a class too, give {flag('class_level', 1)}."
+        )
+    return None
+
+
+def _read_unlabelled_splits(
+    tree: Tree, folders: list[Folder], labels: Mapping[str, tuple[Split, str]], reading: Reading
+) -> None:
+    """Add the images that a table labels in splits without class folders. Leave out the rest."""
+    unlabelled = []
+    for folder in folders:
+        for path in folder.all_image_paths():
+            if listed := labels.get(os.path.normpath(path)):
+                split, label = listed
+                reading.add(split, tree.top.storage.source(path), label)
+            else:
+                unlabelled.append(folder)
+    places = map(tree.name, dict.fromkeys(unlabelled))
+    reading.leave_out(len(unlabelled), "photo", "without labels", places)
 
 
 def _without_unlabelled(tree: Tree, leaves: list[Leaf], reading: Reading) -> list[Leaf]:
@@ -122,9 +149,10 @@ def _without_unlabelled(tree: Tree, leaves: list[Leaf], reading: Reading) -> lis
     return labelled
 
 
-def _names_no_class(leaf: Leaf, split: Split | None) -> bool:
+def _names_no_class(leaf: Leaf) -> bool:
     """Loaders that need a class folder have people put test images in `test/test` or `unknown`."""
     name = leaf.names[0]
+    split = leaf.split
     if split in ("val", "test") and (
         name.lower() == "unknown" or vocabulary.named_split(name) == split
     ):
@@ -160,106 +188,6 @@ def _no_labels(tree: Tree, as_classes: str) -> CambiumError:
         f"No labels were found in {tree.top}: it has no class folders with images, as "
         f"<class>/<image>. {advice}"
     )
-
-
-def _children(paths: list[Names]) -> dict[Names, set[str]]:
-    children = defaultdict(set)
-    for path in paths:
-        for depth, name in enumerate(path):
-            children[path[:depth]].add(name)
-    return children
-
-
-def _with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
-    """Read `cat/train` and `cat/test` as the splits of one class."""
-    children = _children([leaf.names for leaf in leaves if leaf.split is None])
-    divided = {parent for parent, below in children.items() if parent and _are_splits(below)}
-    splits = {vocabulary.named_split(name) for parent in divided for name in children[parent]}
-    if splits.isdisjoint({"val", "test"}):
-        return leaves
-
-    def resolved(leaf: Leaf) -> Leaf:
-        for depth, name in enumerate(leaf.names):
-            if leaf.names[:depth] in divided and (split := vocabulary.named_split(name)):
-                return Leaf(split, leaf.names[:depth] + leaf.names[depth + 1 :], leaf.folder)
-        return leaf
-
-    return list(map(resolved, leaves))
-
-
-def _are_splits(siblings: set[str]) -> bool:
-    splits = set(map(vocabulary.named_split, siblings))
-    named = [name for name in siblings if not vocabulary.is_batch(name)]
-    return splits > {"train", None} or all(map(vocabulary.named_split, named))
-
-
-def _without_batches(paths: list[Names]) -> list[Names]:
-    """Drop the levels below the top whose folders only divide their parent into batches."""
-    children = _children(paths)
-
-    def holds_batches(parent: Names) -> bool:
-        below = children[parent]
-        if all(name.isdecimal() and len(name) < 4 for name in below):
-            # Months and days lie within a year. Batches count from 1, and numbered classes from 0.
-            counted_off = min(map(int, below)) == 1 and len(children[()]) > 1
-            dated = len(parent) > 1 and (parent[-1].isdecimal() or vocabulary.is_batch(parent[-1]))
-            return dated or (counted_off and not parent[-1].isdecimal())
-        own = names.outline(parent[-1])
-        return all(
-            vocabulary.is_batch(name) or names.outline(name).rstrip("0123456789") == own
-            for name in below
-        )
-
-    batched = {parent for parent in list(children) if parent and holds_batches(parent)}
-    return [
-        tuple(name for depth, name in enumerate(path) if path[:depth] not in batched)
-        for path in paths
-    ]
-
-
-def _choose_level(
-    tree: Tree, leaves: list[Leaf], categories: list[Names], choices: Choices
-) -> Level:
-    depth = max(map(len, categories))
-    levels: list[Level] = [*range(1, depth), "last"] if depth > 2 else [*range(1, depth + 1)]
-    pairs = zip(leaves, categories, strict=True)
-    learnt = [path for leaf, path in pairs if leaf.split in (None, "train")] or categories
-    classes = {level: sorted({name_at(path, level) for path in learnt}) for level in levels}
-    readings = "\n".join(
-        f"  {flag('class_level', level)}: {counted(len(found), 'class')}, {some(found, 4)}"
-        for level, found in classes.items()
-    )
-    if given := choices.given.class_level:
-        if given != "last" and given > max(len(leaf.names) for leaf in leaves):
-            raise CambiumError(f"{tree.root} has no folders at level {given}. It has:\n{readings}")
-        return given
-    remembered = choices.remembered.class_level
-    # One and the same subfolder in every class tells nothing apart, unless classes came so before.
-    is_uniform = len(classes[1]) > 1 and len({path[1:] for path in categories}) == 1
-    if not _is_nested(leaves, categories) or (is_uniform and remembered in (None, 1)):
-        return 1
-    if remembered == "last" or (remembered and remembered <= depth):
-        # Data that is cut at another height has the model's classes at another level.
-        known = set(map(names.key, choices.known_classes))
-        candidates = {remembered: sorted({name_at(path, remembered) for path in learnt}), **classes}
-        matches = {
-            level: len(known.intersection(map(names.key, found)))
-            for level, found in candidates.items()
-        }
-        if matches[remembered] == max(matches.values()):
-            return remembered
-    raise CambiumError(
-        f"{tree.root} has folders within folders, and more than one level could name the classes. "
-        f"Choose one:\n{readings}"
-    )
-
-
-def _is_nested(leaves: list[Leaf], categories: list[Names]) -> bool:
-    """Tell whether some top folder keeps most of its images in folders that could be classes."""
-    surplus: Counter[str] = Counter()
-    for leaf, path in zip(leaves, categories, strict=True):
-        surplus[path[0]] += len(leaf.folder.images) * (1 if len(path) > 1 else -1)
-    return max(surplus.values()) > 0
 
 
 def _leave_out_folders(tree: Tree, reading: Reading, folders: list[Folder], reason: str) -> None:

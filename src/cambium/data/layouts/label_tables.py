@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cambium.data import names
+from cambium.data import names, vocabulary
 from cambium.data.decoding import is_image_name
 from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
@@ -24,8 +24,9 @@ from cambium.data.tables.columns import (
 )
 from cambium.data.tables.labels import read_labels
 from cambium.data.tables.locating import URL, Locator
+from cambium.data.tables.split_columns import NO_SPLIT
 from cambium.data.tables.table import HEADINGS, Table
-from cambium.errors import CambiumError, some
+from cambium.errors import CambiumError
 
 OPTIONS = ("path_column", "label_column", "split_column")
 
@@ -41,6 +42,8 @@ class Sheet:
     locator: Locator
     split: Split | None
     """The split that its name or place gives to rows that have none of their own."""
+    follows_folders: bool = True
+    """Whether a row whose image lies in a test folder is a test row."""
 
     @cached_property
     def images(self) -> list[str | Source]:
@@ -71,13 +74,27 @@ class Sheet:
     @cached_property
     def splits(self) -> list[Split | None]:
         """Each row's split: by its cell, by the table's name, or by its image's folder."""
-        if self.split or any(self.columns.splits):
+        if self.split or any(self.columns.splits) or not self.follows_folders:
             return [split or self.split for split in self.columns.splits]
         by_folder = [
             self.locator.split_of(os.path.dirname(image)) if isinstance(image, str) else None
             for image in self.images
         ]
-        return by_folder if "train" in by_folder else self.columns.splits
+        labels = (
+            self.table.distinct(self.columns.label) if self.columns.label else self.columns.one_hot
+        )
+        is_class = any(vocabulary.named_split(label) in ("val", "test") for label in labels)
+        has_training = "train" in by_folder or None in by_folder
+        return by_folder if has_training and not is_class else self.columns.splits
+
+
+def _sheet(
+    table: Table, path: str, start: Folder, locator: Locator, choices: Choices, split: Split | None
+) -> Sheet:
+    follows_folders = (choices.given.split_column or "").lower() != NO_SPLIT
+    return Sheet(
+        table, choose_columns(table, path, choices), start, locator, split, follows_folders
+    )
 
 
 def as_sheet(
@@ -87,7 +104,7 @@ def as_sheet(
     path = choose_path_column(table, choices, lambda cell: bool(locator.find(cell, start, split)))
     if path is None:
         return None
-    return Sheet(table, choose_columns(table, path, choices), start, locator, split)
+    return _sheet(table, path, start, locator, choices, split)
 
 
 def require_sheet(
@@ -106,16 +123,16 @@ def require_sheet(
                 f"Download the images into {start.path or 'the current folder'}."
             )
         if any(map(is_image_name, cells)):
-            return Sheet(table, choose_columns(table, column, choices), start, locator, split)
+            return _sheet(table, column, start, locator, choices, split)
     if locator.searched is None:
         raise CambiumError(
             f"No column of {table.name} holds images or their paths. Its columns are "
-            f"{some(list(map(repr, table.columns)), 10)}. Add one with each image's whole path."
+            f"{table.listed_headings()}. Add one with each image's whole path."
         )
     where = f"below {locator.searched}"
     raise CambiumError(
         f"{table.name} needs a header row with the columns 'path' and 'label'. None of its columns "
-        f"({some(list(map(repr, table.columns)), 10)}) leads to an image {where}. Put the images "
+        f"({table.listed_headings()}) leads to an image {where}. Put the images "
         f"there, or name their column by {flag('path_column')}."
     )
 
@@ -200,14 +217,18 @@ def _labels(sheet: Sheet, choices: Choices) -> list[str]:
     """Read the labels. Only test rows and exports that list unlabelled images may lack one."""
     table, columns = sheet.table, sheet.columns
     labels = read_labels(table, columns, choices)
-    is_annotated = table.find("annotation_id") is not None  # by Label Studio
-    may_lack = is_annotated or columns.one_hot or columns.label in table.class_names
+    may_lack = (
+        table.is_from_label_studio or table.is_from_roboflow or columns.label in table.class_names
+    )
     for row, label in enumerate(labels):
         if "\n" in label and table.lines:
             raise CambiumError(f"{table.place(row)}: a quote above it is not closed.")
         if not label and not may_lack and sheet.splits[row] not in ("val", "test"):
-            raise CambiumError(f"{table.place(row)}: the label is empty.")
-    if is_annotated:
+            fault = "the label is empty"
+            if columns.one_hot:  # the rows without a mark may be a class of their own
+                fault = f"no class is marked. To learn one column, give {flag('label_column')}"
+            raise CambiumError(f"{table.place(row)}: {fault}.")
+    if table.is_from_label_studio:
         first: dict[str | Source, str] = {}
         for row, image in enumerate(sheet.images):
             if labels[row] and image in first:
@@ -222,8 +243,20 @@ def _labels(sheet: Sheet, choices: Choices) -> list[str]:
 
 
 def _has_boxes(sheet: Sheet) -> bool:
-    has_corners = len(sheet.table.headed_as(BOX_HEADINGS)) == len(BOX_HEADINGS)
-    return has_corners and not sheet.table.holds_images(sheet.columns.path)
+    """Tell whether a table has the corners of boxes. Refuse boxes whose numbers are ambiguous."""
+    table = sheet.table
+    if table.holds_images(sheet.columns.path):
+        return False
+    if len(table.headed_as(BOX_HEADINGS)) == len(BOX_HEADINGS):
+        return True
+    if table.headed_as(["bbox", "box", "x1", "x", "xcenter"]) and len(set(sheet.images)) < len(
+        table
+    ):
+        raise CambiumError(
+            f"{table.name} seems to have a box in each row. Give their corners in the columns "
+            f"{', '.join(BOX_HEADINGS)}, or export them as COCO or YOLO."
+        )
+    return False
 
 
 def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[BoxedPhoto]:

@@ -1,12 +1,13 @@
-"""Finding the tables in a folder, and deciding between them and the folders' own names."""
+"""Finding the tables in a folder, and reading those that label its images."""
 
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cambium.data import names, vocabulary
+from cambium.data.layouts.agreement import overrules_folders
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.class_folders import name_at, read_class_folders
+from cambium.data.layouts.class_folders import read_class_folders
 from cambium.data.layouts.label_tables import (
     Sheet,
     as_sheet,
@@ -18,13 +19,13 @@ from cambium.data.layouts.tree import Tree, is_named_as_labels
 from cambium.data.listing import Document, Folder
 from cambium.data.read_options import flag
 from cambium.data.sources import Source
+from cambium.data.splits import Split
 from cambium.data.spool import Spool
 from cambium.data.tables import records
-from cambium.data.tables.columns import UnclearSplitError
 from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
-from cambium.data.tables.labels import read_labels
 from cambium.data.tables.locating import Locator
-from cambium.data.tables.table import HEADINGS, Table
+from cambium.data.tables.split_columns import UnclearSplitError
+from cambium.data.tables.table import HEADINGS, Table, plain
 from cambium.data.tables.text import read_text_table
 from cambium.errors import CambiumError, some
 
@@ -91,7 +92,9 @@ def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
     if _tables_give_labels(tree, labelling, faults, choices):
         return _read_labelling(tree, list(labelling.values()), sheets, faults, choices)
     try:
-        reading = read_class_folders(tree, choices, held_out_paths(sheets))
+        reading = read_class_folders(
+            tree, choices, held_out_paths(sheets), _test_labels(tree, sheets)
+        )
     except CambiumError as error:
         if not sheets or _has_own_folders(tree):
             raise
@@ -103,6 +106,24 @@ def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
     unusable = [tree.name(fault.document) for fault in faults]
     reading.leave_out(len(unusable), "table", "that cannot be used", unusable)
     return reading
+
+
+def _test_labels(tree: Tree, sheets: list[Sheet]) -> dict[str, tuple[Split, str]]:
+    """Return the labels that tables give to test images, where these are names of class folders."""
+    classes = {leaf.names[0] for leaf in tree.leaves if leaf.split == "train"}
+    labels: dict[str, tuple[Split, str]] = {}
+    for sheet in sheets:
+        if sheet.split not in ("val", "test"):
+            continue
+        fitting = [
+            each for each in sheet.columns.candidates if sheet.table.distinct(each) <= classes
+        ]
+        named = [each for each in fitting if plain(each).startswith(("class", "label"))]
+        if len(columns := named or fitting) == 1:
+            for image, label in zip(sheet.images, sheet.table.columns[columns[0]], strict=True):
+                if isinstance(image, str) and isinstance(label, str):
+                    labels[os.path.normpath(image)] = (sheet.split, label)
+    return labels
 
 
 def _find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
@@ -168,7 +189,7 @@ def _tables_give_labels(
     if not asks_for_table:
         if choices.given.class_level is not None and (_has_own_folders(tree) or not labelling):
             return False
-        verdicts = (_overrules_folders(tree, *each, choices) for each in labelling.items())
+        verdicts = (overrules_folders(tree, *each, choices) for each in labelling.items())
         if tree.class_like_folders and not any(verdicts):
             labelling = {}
     if labelling:
@@ -231,67 +252,6 @@ def _read_labelling(
     reading.leave_out(len(unused), "other table", "", map(tree.name, unused))
     _note_unlisted_photos(tree, used, reading)
     return reading
-
-
-def _overrules_folders(tree: Tree, document: Document, sheet: Sheet, choices: Choices) -> bool:
-    """Tell whether a table, and not the class folders, labels its images. Refuse if in doubt."""
-    table, columns = sheet.table, sheet.columns
-    if not columns.is_certain and not is_named_as_labels(document):
-        return False
-    folders = {os.path.normpath(leaf.folder.path): leaf.names for leaf in tree.leaves}
-    paths = [
-        folders.get(os.path.dirname(os.path.normpath(image))) if isinstance(image, str) else None
-        for image in sheet.images
-    ]
-    if not any(paths):
-        return False
-    remembered = choices.remembered.label_column
-    if table.headed and remembered and columns.label and columns.label == table.find(remembered):
-        return True
-    if columns.is_certain:
-        readings = [read_labels(table, columns, choices)]
-    else:
-        readings = [list(map(str, table.columns[column])) for column in columns.candidates]
-    distinct = [set(zip(paths, labels, strict=True)) for labels in readings]
-    for level in range(1, max(map(len, folders.values())) + 1):
-        for rows in distinct:
-            pairs = {
-                (names.outline(name_at(path, level)), names.outline(label))
-                for path, label in rows
-                if path and label
-            }
-            if _match_one_to_one(pairs):
-                # A table that agrees is still needed if it settles the level or has better names.
-                renames = any(label != name and not label.isdecimal() for name, label in pairs)
-                return columns.is_certain and (level > 1 or renames)
-    folder_names = {names.outline(name) for path in folders.values() for name in path}
-    is_unrelated = folder_names.isdisjoint(map(names.outline, set(readings[0])))
-    if columns.is_certain and is_named_as_labels(document) and is_unrelated:
-        return True
-    if choices.remembered.class_level == 1:
-        return False
-    by_table = [flag("label_column", column) for column in columns.candidates] or [
-        f"{document}, given instead of the folder"
-    ]
-    lines = [
-        f"  {choice}: {some(sorted(set(labels)), 4)}\n"
-        for choice, labels in zip(by_table, readings, strict=True)
-    ]
-    raise CambiumError(
-        f"{tree.name(document)} and the folders of {tree.top} label the images differently. "
-        f"Choose one:\n{''.join(lines[:12])}"
-        f"  {flag('class_level', 1)}: {some(tree.class_like_folders, 4)}"
-    )
-
-
-def _match_one_to_one(pairs: set[tuple[str, str]]) -> bool:
-    """Tell whether folders and labels form the same classes, with no name used for another."""
-    folders = {folder for folder, _ in pairs}
-    labels = {label for _, label in pairs}
-    swapped = any(
-        label in folders and label != folder and not label.isdecimal() for folder, label in pairs
-    )
-    return len(folders) == len(labels) == len(pairs) and not swapped
 
 
 def _note_unlisted_photos(tree: Tree, sheets: Sequence[Sheet], reading: Reading) -> None:

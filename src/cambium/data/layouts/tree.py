@@ -63,8 +63,12 @@ class Tree:
         return [(split, unwrapped(folder)) for folder, split in self.split_folders.items()]
 
     @cached_property
+    def leaves_by_parent(self) -> list[list[Leaf]]:
+        return [list(leaves_of(parent, split)) for split, parent in self.class_parents]
+
+    @cached_property
     def leaves(self) -> list[Leaf]:
-        return [leaf for split, parent in self.class_parents for leaf in leaves_of(parent, split)]
+        return [leaf for leaves in self.leaves_by_parent for leaf in leaves]
 
     @cached_property
     def class_like_folders(self) -> list[str]:

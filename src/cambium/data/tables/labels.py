@@ -9,12 +9,16 @@ from typing import Any
 from cambium.data.layouts.base import Choices
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
-from cambium.data.tables.columns import FALSE, TRUE, Columns
-from cambium.data.tables.table import Table, as_cell, plain
+from cambium.data.tables.columns import Columns
+from cambium.data.tables.table import FALSE, TRUE, Table, as_cell, plain
 from cambium.data.vocabulary import UNLABELLED
 from cambium.errors import CambiumError, some
 
 LONGEST_LIST = 10_000  # characters in a cell that may be a list written out
+# What pandas, spreadsheets and databases write where a value is missing.
+MISSING = frozenset({"nan", "NaN", "<NA>", "#N/A", "#REF!", "#VALUE!", "#NAME?", "NULL"})
+LEAST_MEASUREMENTS = 20
+SEPARATORS = ";|,+& "
 
 
 def read_labels(table: Table, columns: Columns, choices: Choices) -> list[str]:
@@ -39,7 +43,13 @@ def read_labels(table: Table, columns: Columns, choices: Choices) -> list[str]:
         labels.append(listed[0] if listed else "")
     if columns.label in table.class_names:
         return _named(table, labels, distinct_class_names(table.class_names[columns.label]))
-    joined = _joined_labels(set(labels), columns.label)
+    distinct = set(labels) - {""}
+    if (fault := _not_classes(distinct, len(labels))) and not choices.allows_as_written(distinct):
+        raise CambiumError(
+            f"{table.name}: the column {columns.label!r} holds {fault}, such as {min(distinct)!r}. "
+            f"If they are classes, give {flag('literal_labels', True)}."
+        )
+    joined = _joined_labels(distinct, columns.label)
     if joined and not choices.allows_as_written(joined):
         row = next(row for row, label in enumerate(labels) if label in joined)
         raise CambiumError(
@@ -75,6 +85,8 @@ def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
 
 def _listed_labels(table: Table, row: int, cell: Any) -> list[str]:
     """Unpack a list, Label Studio's `{"choices": [...]}`, or either of them written as text."""
+    if isinstance(cell, str) and cell in MISSING:
+        return []
     if isinstance(cell, str) and re.match(r"""\[\s*(['"\]{]|\d+\s*[,\]])|\{\s*['"]""", cell):
         try:
             cell = ast.literal_eval(cell[:LONGEST_LIST])
@@ -101,36 +113,40 @@ def _named(table: Table, labels: list[str], class_names: list[str]) -> list[str]
     return [names[label] for label in labels]
 
 
-def _joined_labels(labels: Collection[str], heading: str) -> dict[str, list[str]]:
+def _not_classes(labels: Collection[str], rows: int) -> str | None:
+    """Say what a column of numbers holds, if they cannot be the names of classes."""
+    if labels and all(re.fullmatch(r"[\d.]+(,[\d.]+){3}[\d., ]*", label) for label in labels):
+        return "boxes in an unsupported format"
+    fractions = sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]0*", label)) for label in labels)
+    return "measurements" if fractions >= max(LEAST_MEASUREMENTS, rows / 2) else None
+
+
+def _joined_labels(labels: set[str], heading: str) -> dict[str, list[str]]:
     """Return the cells that join several labels, with the parts of each.
 
     A separator alone shows nothing: `Milk, 1L` and `hot dog` are single classes. The sign of a list
     is that its parts also occur alone, or at other places in other cells.
     """
-    for separator in ";|,+& ":
-        parts = {
-            label: [part.strip() for part in label.split(separator) if part.strip()]
-            for label in labels
-        }
-        lists = {label: each for label, each in parts.items() if len(each) > 1}
+    for separator in SEPARATORS:
+        parts = {label: [part.strip() for part in label.split(separator)] for label in labels}
+        lists = {label: each for label, each in parts.items() if len(each) > 1 and all(each)}
         places = defaultdict(set)
         for each in lists.values():
             for place, part in enumerate(each):
                 places[part].add(place)
-        free = {part for part, seen in places.items() if part in labels or len(seen) > 1}
-        if separator in ";|":
-            joined = {label: each for label, each in lists.items() if free.intersection(each)}
+        apart = {part for part, seen in places.items() if part in labels or len(seen) > 1}
+        are_numbers = separator != "," and all(map(str.isdecimal, places))  # not decimal commas
+        if plain(heading) == "tags" or are_numbers:
+            joined = lists
+        elif separator in ";|":
+            joined = {label: each for label, each in lists.items() if apart.intersection(each)}
         elif separator == ",":
-            joined = {label: each for label, each in lists.items() if free.issuperset(each)}
+            joined = {label: each for label, each in lists.items() if apart.issuperset(each)}
         else:
-            joined = {
-                label: each for label, each in lists.items() if all(part in labels for part in each)
-            }
+            joined = {label: each for label, each in lists.items() if labels.issuperset(each)}
             # Among many names of several words, a few happen to be made of other names.
             if 2 * len(joined) < len(lists):
                 joined = {}
-        if plain(heading) == "tags" or all(part.isdecimal() for part in places):
-            joined = lists if separator != "," or free or plain(heading) == "tags" else joined
         if joined:
             return joined
     return {}

@@ -8,7 +8,10 @@ from functools import lru_cache
 from typing import Any, Self
 
 from cambium.data.decoding import is_image_name
+from cambium.data.read_options import flag
 from cambium.data.sources import Source
+from cambium.data.vocabulary import word_set
+from cambium.errors import CambiumError, some
 
 # Headings in order of preference, without case, spaces or punctuation.
 HEADINGS = {
@@ -32,6 +35,8 @@ ID_HEADINGS = (
         "id",
     ),
 )
+TRUE = word_set("true yes y t x 1 1.0")
+FALSE = word_set("false no n f 0 0.0") | {""}
 
 
 @lru_cache(2**12)
@@ -89,6 +94,25 @@ class Table:
             return heading
         return next((each for each in self.columns if plain(each) == plain(heading)), None)
 
+    def given(self, option: str, heading: str) -> str:
+        """Return the column that an option names, or refuse and name those that there are."""
+        column = self.find(heading)
+        if column is None:
+            numbered = "" if self.headed else "It has no header. "
+            raise CambiumError(
+                f"{self.name} has no column {heading!r} for {flag(option)}. "
+                f"{numbered}Its columns are {self.listed_headings()}."
+            )
+        return column
+
+    def remembered(self, heading: str | None) -> str | None:
+        """Return the column of an earlier choice, if this table has it and it is not empty."""
+        column = None if heading is None else self.find(heading)
+        return column if column and self.sample(column) else None
+
+    def listed_headings(self) -> str:
+        return some(list(map(repr, self.columns)), 20)
+
     def headed_as(self, headings: Iterable[str]) -> list[str]:
         """Return the columns with these plain headings, in the order of `headings`."""
         return [each for wanted in headings for each in self.columns if plain(each) == wanted]
@@ -101,6 +125,18 @@ class Table:
     def distinct(self, column: str) -> set[str]:
         """Return the different texts in a column."""
         return {cell for cell in self.columns[column] if isinstance(cell, str)}
+
+    @property
+    def is_from_roboflow(self) -> bool:
+        return os.path.basename(self.name).lower() == "_classes.csv"
+
+    @property
+    def is_from_label_studio(self) -> bool:
+        return "annotation_id" in self.columns
+
+    def is_boolean(self, column: str) -> bool:
+        values = {value.lower() for value in self.distinct(column)}
+        return values <= TRUE | FALSE and bool(values - {""})
 
     def names_images(self, column: str) -> bool:
         """Tell whether a column has the names or addresses of image files."""
