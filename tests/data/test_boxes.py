@@ -207,3 +207,8 @@ def test_odd_values_give_a_reading_or_a_message(tmp_path, name, content):
             outcome = "read"
         outcomes.add(outcome)
     assert outcomes == {"read", "refused"}
+
+
+def test_without_names_a_folder_of_labels_gives_numbered_classes(tmp_path):
+    write(tmp_path, yolo("images/north/1.png", "images/south/1.png", {}))
+    assert label_names(read(tmp_path).train) == ["0", "1", "0", "1"]

@@ -5,10 +5,14 @@ import sys
 from types import SimpleNamespace
 
 import datasets
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from helpers import label_names, write_images
+from PIL import Image
+from torch.utils.data import TensorDataset
 
 from cambium import CambiumError
 from cambium.data.objects import read_unlabelled
@@ -145,3 +149,14 @@ def test_uploads_are_read_whole_wherever_their_position_is(paths):
         read_unlabelled(file)
     with paths[0].open() as text, pytest.raises(CambiumError, match="mode 'rb'"):
         read_unlabelled(text)
+
+
+def test_image_columns_and_torch_datasets_can_be_predicted(paths, hub):
+    pixels = [np.asarray(Image.open(path)) for path in paths[:2]]
+    pairs = TensorDataset(torch.tensor(np.stack(pixels)), torch.tensor([0, 1]))
+    column = hub["train"]["img"]
+    for images in (
+        *map(read_unlabelled, (pairs, column)),
+        read((column, hub["train"]["kind"])).train,
+    ):
+        np.testing.assert_array_equal([source.open() for source in images.sources], pixels)

@@ -17,7 +17,7 @@ from cambium.data.names import distinct_class_names
 from cambium.data.sources import ArraySource, Source
 from cambium.data.spool import Spool
 from cambium.data.tables.columns import choose_path_column
-from cambium.data.tables.frames import SHARD_SUFFIXES, as_table, read_shard
+from cambium.data.tables.frames import SHARD_SUFFIXES, as_table, library_of, read_shard
 from cambium.data.tables.table import Table
 from cambium.data.values import column_values, content_of, is_image_object, source_of
 from cambium.errors import CambiumError, some
@@ -66,6 +66,9 @@ def read_unlabelled(inputs: Any) -> ImageSet:
         return inputs
     if (table := as_table(inputs)) is not None:
         return ImageSet.unlabelled(_table_images(table))
+    is_indexed = hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
+    if is_indexed and "torch" in library_of(inputs) and not hasattr(inputs, "shape"):
+        return ImageSet.unlabelled(_dataset_images(inputs))
     if isinstance(inputs, Mapping) and not is_image_object(inputs):
         keys = some(list(map(repr, inputs)))
         raise CambiumError(f"Give the images themselves, not a mapping. Its keys are {keys}.")
@@ -73,6 +76,23 @@ def read_unlabelled(inputs: Any) -> ImageSet:
     return ImageSet.unlabelled(
         [source for row, image in enumerate(images) for source in _sources(row, image)]
     )
+
+
+def _dataset_images(dataset: Any) -> list[Source]:
+    """Return the images of a torch dataset, whose items may come with labels."""
+    rows, base = _unwrap_subsets(dataset)
+    if _is_plain_image_folder(base):
+        return [Source.file(base.samples[row][0]) for row in rows]
+    lock = threading.Lock()
+
+    def content(row: int) -> bytes:
+        with lock:
+            item = dataset[row]
+        if isinstance(item, dict):
+            return content_of(item.get("image", item))
+        return content_of(item[0] if isinstance(item, tuple | list) else item)
+
+    return [Source(f"item {row}", partial(content, row)) for row in range(len(dataset))]
 
 
 def _is_one_image(inputs: Any) -> bool:

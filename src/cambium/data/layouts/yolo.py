@@ -27,7 +27,10 @@ def names_classes(document: Document) -> bool:
 def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> Reading | None:
     """Read a folder. `chosen` is the file of class names, if the user gave that."""
     described = [chosen] if chosen else list(filter(names_classes, tree.documents))
-    if tree.class_like_folders and not described:
+    has_labels_folder = any(
+        each.name == "labels" for level in tree.levels for each in level.folders
+    )
+    if tree.class_like_folders and not described and not has_labels_folder:
         return None
     label_files = dict(_label_files(tree.top))
     if not _hold_boxes(list(label_files.values())):
@@ -37,6 +40,8 @@ def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> R
         described = [Document(above, name) for name in above.other_files]
     names, settings, origin = _describe(list(filter(names_classes, described)))
 
+    if choices.given.class_level is not None and tree.class_like_folders and not chosen:
+        return None
     if origin and not chosen and tree.prefers_class_folders(origin, choices, "train" in settings):
         return None
     lists = _listed_splits(tree, settings)

@@ -36,7 +36,12 @@ def read_splits(
     elif remembered in marking:
         chosen = [remembered]
     elif (choices.remembered.split_column or "").lower() == NO_SPLIT:
-        chosen = [column for column in marking if None not in _meanings(table, column).values()]
+        # Columns that plainly mark test rows count again; only doubtful ones stay ignored.
+        chosen = [
+            column
+            for column in marking
+            if plain(column) != "valid" and None not in _meanings(table, column).values()
+        ]
     else:
         chosen = marking
     if not chosen:
