@@ -53,4 +53,6 @@ nav:
       - formats.md
       - api.md
       - architecture.md
+      - decisions.md
+      - glossary.md
   - Figures: [results.md, speed.md]
