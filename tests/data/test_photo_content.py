@@ -65,6 +65,7 @@ def test_a_mistyped_exif_tag_does_not_stop_a_photo(format, tag, kind):
     upright = np.rot90(decoded(encoded(IMAGE, format)), -1)
     content = encoded(IMAGE, format, exif=exif)
     assert np.array_equal(decoded(content), upright)
+    assert np.array_equal(decoded(as_file(decode(content))), upright)
     assert np.array_equal(decoded(as_file(Image.open(io.BytesIO(content)))), upright)
 
 

@@ -159,7 +159,9 @@ def decode(
 ) -> Image.Image:
     """Turns the bytes of a file into an upright RGB image; see `Photo.read` and `Photo.rgb`."""
     with _failures_explained(content):
-        return Photo.read(content, least_side).rgb(pixel_range, colour_profiles)
+        image = Photo.read(content, least_side).rgb(pixel_range, colour_profiles)
+    image.info.clear()  # its orientation and profile must not be applied a second time
+    return image
 
 
 def open_image(content: bytes) -> ImageFile.ImageFile:
