@@ -31,8 +31,9 @@ def read_shards(tree: Tree, choices: Choices) -> Reading | None:
         return None
     spool = Spool()
     first = read_shard(shards[0], spool)
-    if not any(map(first.holds_images, first.columns)):
-        return None  # it is a table of paths, or of something else
+    has_image_files = bool(tree.top.images or tree.top.image_folders)
+    if has_image_files and not any(map(first.holds_images, first.columns)):
+        return None  # it is a table of those files, or of something else
     configurations = sorted(set(map(_configuration, shards)))
     if len(configurations) > 1:
         raise CambiumError(f"{tree.top} holds several datasets. Give one: {some(configurations)}.")
