@@ -81,9 +81,12 @@ def accuracies(arguments, recipe, seed):
     record = arguments.out / f"{recipe}-{seed}{''.join(arguments.set)}.json"
     if not record.exists():
         import cambium
-        from cambium.cli.flags import assigned
+        from cambium.cli.flags import parse_assignments
 
-        options = {"data": mnist(arguments.data_dir), "settings": assigned(arguments.set) or {}}
+        options = {
+            "data": mnist(arguments.data_dir),
+            "settings": parse_assignments(arguments.set or []),
+        }
         result = cambium.run(RECIPES / f"{recipe}.toml", seed=seed, progress=False, **options)
         figures = {"final": result.final_accuracy, "task": result.stages[-1].task_accuracy}
         record.parent.mkdir(parents=True, exist_ok=True)

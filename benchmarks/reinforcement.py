@@ -14,8 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import cambium
 from cambium.experiments.rl.agent import Agent, Definition, Learning
-from cambium.experiments.rl.spaces import Spaces
-from cambium.experiments.rl.tasks import Task
+from cambium.experiments.rl.environments import Spaces
+from cambium.experiments.rl.options import Task
 
 RECIPE = Path(__file__).parents[1] / "recipes/challenge/rewired-cartpole.toml"
 METHODS, SEEDS = ("finetune", "ewc", "der-dark"), (1, 2, 3)

@@ -101,11 +101,12 @@ def test_every_other_command_is_valid(page, cli):
     Path("exps").mkdir()
     for name in ("l2p", "icarl"):
         Path(f"exps/{name}.json").write_text(json.dumps(PILOT))
-    commands = typer.main.get_command(app).commands
+    group = typer.main.get_command(app)
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").replace("&&", "\n").splitlines():
         program, *arguments = shlex.split(line, comments=True) or [""]
         if program == "cambium" and "--plugin" not in arguments:
-            commands[arguments[0]].make_context("cambium", arguments[1:])
+            _, command, flags = group.resolve_command(typer.Context(group), arguments)
+            command.make_context("cambium", flags)
             assert arguments[0] != "run" or cli(*arguments, "--dry-run")[0] == 0, line
     for recipe in blocks(page, "toml") if page == "docs/running.md" else ():
         Path("recipe.toml").write_text(recipe)

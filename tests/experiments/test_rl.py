@@ -12,10 +12,10 @@ from torch.testing import assert_close
 
 import cambium
 from cambium import CambiumError
-from cambium.experiments.rl import tasks
+from cambium.experiments.rl import environments
 from cambium.experiments.rl.agent import Agent
-from cambium.experiments.rl.spaces import Spaces
-from cambium.experiments.rl.tasks import Task
+from cambium.experiments.rl.environments import Spaces
+from cambium.experiments.rl.options import Task
 
 PPO = {"n_envs": 4, "n_steps": 16, "batch_size": 64, "n_epochs": 4, "learning_rate": 3e-3}
 PPO |= {"ent_coef": 0.3}  # a policy that is sure of itself never finds the opposite task
@@ -111,7 +111,7 @@ def test_an_interrupted_run_resumes_and_a_saved_agent_goes_on_alike(method, tmp_
 
 
 def test_the_schedule_changes_what_cartpole_derives():
-    heavy = tasks.cartpole_schedule()[2].make()
+    heavy = environments.make_env(environments.cartpole_schedule()[2])
     assert heavy.spec.max_episode_steps == 200
     assert (heavy.unwrapped.total_mass, heavy.unwrapped.polemass_length) == pytest.approx(
         (1.354 + 0.13351, 0.13351 * 0.6462)
@@ -120,8 +120,8 @@ def test_the_schedule_changes_what_cartpole_derives():
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0", "Acrobot-v1"])
 def test_a_generated_schedule_varies_each_attribute_by_a_fifth(name):
-    first, *others = tasks.varied(Task(env=name), (), 500, seed=1)
-    usual = first.make().unwrapped
+    first, *others = environments.varied(Task(env=name), (), 500, seed=1)
+    usual = environments.make_env(first).unwrapped
     factors = np.array(
         [[v / getattr(usual, key) for key, v in task.attributes.items()] for task in others]
     )

@@ -19,7 +19,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block
 
 from cambium.data import decoding
-from cambium.experiments.rl import tasks
+from cambium.experiments.rl import environments
 from cambium.experiments.sweeps.slurm import USUAL
 from cambium.nets.locating import registered
 
@@ -72,8 +72,8 @@ def test_safetensors_writes_equal_bytes_for_equal_tensors_and_refuses_a_lying_he
 def test_gymnasiums_steps_read_every_attribute_that_we_vary(name):
     kind = type(gymnasium.make(name).unwrapped)
     stepping = inspect.getsource(kind.step) + inspect.getsource(getattr(kind, "_dsdt", kind.step))
-    unread = [a for a in tasks.VARIED[name.partition("-")[0]] if f"self.{a}" not in stepping]
-    # CartPole reads the cart's mass through a sum that `Task.make` renews. An Acrobot's second
+    unread = [a for a in environments.VARIED[name.partition("-")[0]] if f"self.{a}" not in stepping]
+    # CartPole reads the cart's mass through a sum that `make_env` renews. An Acrobot's second
     # link has a length only in its picture.
     assert unread == {"CartPole-v1": ["masscart"], "Acrobot-v1": ["LINK_LENGTH_2"]}.get(name, [])
 

@@ -1,4 +1,4 @@
-"""What is available: `cambium methods`, `datasets`, `recipes` and `cache`."""
+"""The commands that list what is available: methods, datasets, recipes and cache."""
 
 import inspect
 import json

@@ -1,17 +1,27 @@
-"""`cambium learn`."""
+"""The command that creates or updates a model: learn."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter
 
 import cambium
-from cambium import defaults
 from cambium.cli import flags
-from cambium.cli.flags import Format, flag, text
+from cambium.cli.flags import (
+    MODEL_OPTIONS,
+    READ_OPTIONS,
+    RUN_OPTIONS,
+    Format,
+    option,
+    switch,
+    with_flags,
+)
 from cambium.errors import counted
 
 
+@with_flags(READ_OPTIONS)
+@with_flags(RUN_OPTIONS, "skip_unreadable", "method")
+@with_flags(MODEL_OPTIONS)
 def learn(
     folder: flags.Folder,
     data: Annotated[
@@ -19,65 +29,51 @@ def learn(
         Argument(metavar="DATA", help="A folder, an archive or a table of labelled photos."),
     ] = None,
     check: Annotated[
-        str | None, text("HOLDOUT", "Refuse an update that harms old classes on these photos.")
+        str | None, option("HOLDOUT", "Refuse an update that harms old classes on these photos.")
     ] = None,
     max_drop: Annotated[
-        float | None, text("N", "Points that they, or one of them, may lose.  [default: 0]")
+        float | None, option("N", "Points that they, or one of them, may lose.  [default: 0]")
     ] = None,
-    dry_run: Annotated[bool, flag("--dry-run", "Report, and change nothing.")] = False,
+    dry_run: Annotated[bool, switch("--dry-run", "Report, and change nothing.")] = False,
     restore: Annotated[
-        list[str] | None, text("CLASS", "Take up a removed or renamed class, or removed photos.")
+        list[str] | None, option("CLASS", "Take up a removed or renamed class, or removed photos.")
     ] = None,
     relabel: Annotated[
-        bool, flag("--relabel", "Allow dropping classes by relabelling most of the photos.")
+        bool, switch("--relabel", "Allow dropping classes by relabelling most of the photos.")
     ] = False,
-    path_column: flags.PathColumn = None,
-    label_column: flags.LabelColumn = None,
-    split_column: flags.SplitColumn = None,
-    class_level: flags.ClassLevel = None,
-    skip_unreadable: flags.SkipUnreadable = None,
     classifier: Annotated[
-        str | None, text("CLASSIFIER", "Start from a timm or torchvision classifier.", "--from")
+        str | None, option("CLASSIFIER", "Start from a timm or torchvision classifier.", "--from")
     ] = None,
-    labels: Annotated[Path | None, text("FILE", "Its outputs' names, one on each line.")] = None,
-    method: flags.Method = None,
-    backbone: flags.Backbone = None,
-    weights: flags.Weights = None,
-    preprocess: flags.Preprocess = None,
-    image_size: flags.ImageSize = None,
-    whole_frame: flags.WholeFrame = None,
-    view: flags.View = None,
-    assignments: flags.Assignments = None,
-    plan: Annotated[str | None, text("STAGES,CLASSES", "For a method that must know.")] = None,
-    seed: Annotated[int | None, text("S", f"[default: {defaults.SEED}]")] = None,
+    labels: Annotated[Path | None, option("FILE", "Its outputs' names, one on each line.")] = None,
+    plan: Annotated[str | None, option("STAGES,CLASSES", "For a method that must know.")] = None,
     self_contained: flags.SelfContained = False,
     keep: Annotated[
-        int | None, text("N", "Versions to keep from now on.  [default: 5]", min=1)
+        int | None, option("N", "Versions to keep from now on.  [default: 5]", min=1)
     ] = None,
-    precision: flags.Precision = None,
-    device: flags.Device = None,
-    micro_batch: flags.MicroBatch = None,
-    cache: flags.Cache = None,
-    progress: flags.Progress = None,
     output: flags.Output = Format.TABLE,
+    **options: Any,
 ) -> None:
     """Create a model, or teach it more classes and photos."""
-    changed = {
-        "settings": flags.assigned(assignments),
-        "view": flags.assigned(view),
-        "plan": _plan(plan),
-    }
-    options = flags.given(
-        **locals() | changed | dict.fromkeys(("changed", "assignments", "output"))
-    )
     if data is None and classifier is None:
         raise BadParameter("give DATA, the photos to learn.")
+    options |= flags.given(restore=restore, classifier=classifier, labels=labels)
+    options |= flags.given(plan=_parse_plan(plan))
 
     from cambium.report.service import update_report
 
-    show = flags.print_json if output is Format.JSON else lambda found: print(update_report(found))
+    show = flags.print_json if output is Format.JSON else lambda each: print(update_report(each))
     try:
-        report = cambium.learn(**options)
+        report = cambium.learn(
+            folder,
+            data,
+            check=check,
+            max_drop=max_drop,
+            dry_run=dry_run,
+            relabel=relabel,
+            self_contained=self_contained,
+            keep=keep,
+            **options,
+        )
     except cambium.RejectedError as error:
         show(error.report)
         raise
@@ -90,7 +86,7 @@ def learn(
         print(f"\n{saved if report.version else 'Nothing was saved.'}")
 
 
-def _plan(plan: str | None) -> tuple[int, ...] | None:
+def _parse_plan(plan: str | None) -> tuple[int, ...] | None:
     if plan is None:
         return None
     numbers = [part.strip() for part in plan.split(",")]

@@ -1,4 +1,4 @@
-"""The `cambium` command."""
+"""The entry point of the `cambium` command: its subcommands, and how errors end it."""
 
 import atexit
 import gc
@@ -7,30 +7,54 @@ import logging
 import os
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import cambium
-from cambium.cli import catalogue, learn, maintain, rl, run, ship, study, ultrametric, use
+from cambium.cli import catalogue, experiments, flags, learn, manage, predict, ultrametric
 from cambium.errors import printable
 
 INTERRUPTED = 130
 
+PLAIN: dict[str, Any] = {
+    "rich_markup_mode": None,  # rich's help doubles the time to answer
+    "pretty_exceptions_enable": False,
+}
+COMMANDS: dict[str, flags.Command] = {
+    command.__name__: command
+    for command in (
+        *(experiments.run, experiments.diagnose, experiments.sweep, experiments.report),
+        *(experiments.rl, experiments.challenge),
+        *(learn.learn, predict.predict, predict.evaluate, predict.calibrate),
+        *(manage.remove, manage.rename, manage.info, manage.history, manage.rollback),
+        *(manage.purge, manage.share, manage.merge, manage.export),
+        *(catalogue.methods, catalogue.datasets, catalogue.recipes, catalogue.cache),
+    )
+}
+
+
+class _LazyGroup(TyperGroup):
+    """Builds the flags of only the command that is called, since that imports its settings."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if name in COMMANDS:
+            single = typer.Typer(add_completion=False, **PLAIN)
+            single.command(name)(flags.add_derived_flags(COMMANDS[name]))
+            command = typer.main.get_command(single)
+        return name, command, arguments
+
+
 app = typer.Typer(
+    cls=_LazyGroup,
     no_args_is_help=True,
-    rich_markup_mode=None,  # rich's help doubles the time to answer
-    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
+    **PLAIN,
 )
-for command in (
-    *(run.run, run.diagnose, study.sweep, study.report, rl.rl, rl.challenge),
-    *(learn.learn, use.predict, use.evaluate, use.calibrate),
-    *(maintain.remove, maintain.rename, maintain.info, maintain.history, maintain.rollback),
-    *(maintain.purge, ship.share, ship.merge, ship.export),
-    *(catalogue.methods, catalogue.datasets, catalogue.recipes, catalogue.cache),
-):
-    app.command()(command)
+for name, command in COMMANDS.items():
+    app.command(name, help=command.__doc__)(lambda: None)  # its line in the list of commands
 app.command(context_settings=ultrametric.UNPARSED)(ultrametric.ultrametric)
 
 
@@ -50,6 +74,7 @@ def _options(
 
 
 def main() -> None:
+    """Run the command, and turn expected errors into one line and an exit status."""
     # Importing torch and listing images make a million lasting objects and no garbage.
     gc.set_threshold(200_000)
     atexit.register(_skip_the_last_collection)
@@ -73,14 +98,17 @@ def main() -> None:
 
 
 def _skip_the_last_collection() -> None:
-    """It takes up to two seconds. Triton would then list its objects as leaked, so we go quiet."""
+    """Skip the collection at exit, which takes up to two seconds.
+
+    Triton would then list its objects as leaked, so standard error is closed.
+    """
     gc.freeze()
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _flush() -> None:
-    """A full disk must fail here, and not once more in Python's own shutdown."""
+    """Flush standard output, so that a full disk fails here and not in Python's shutdown."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -89,7 +117,7 @@ def _flush() -> None:
 
 
 def _cause(error: Exception) -> str | None:
-    """None for a fault in the code, ours or a user's, whose traceback is worth having."""
+    """Return the message for the user, or None for a bug, whose traceback is worth having."""
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
@@ -103,14 +131,14 @@ def _cause(error: Exception) -> str | None:
 
 
 def _was_interrupted(error: BaseException | None) -> bool:
-    """Libraries wrap a Ctrl-C in errors of their own, above all while they are being imported."""
+    """Return whether a Ctrl-C caused the error. Libraries wrap it, above all during imports."""
     return error is not None and (
         isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__)
     )
 
 
 class _Notices(logging.Handler):
-    """Prints above any progress bar."""
+    """A log handler that prints above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from cambium.progress import console

@@ -26,7 +26,7 @@ def ultrametric(context: Context) -> None:
     given, rest = added.parse_known_args(context.args)
     options = vars(authors.parse_args(rest, given))
     if "settings" in options:
-        options["settings"] = flags.assigned(options["settings"])
+        options["settings"] = flags.parse_assignments(options["settings"])
 
     from rich.console import Console
 

@@ -8,13 +8,13 @@ import numpy as np
 from PIL import Image, ImageOps
 from pydantic import Field, PositiveFloat, model_validator
 
+from cambium.defaults import MAX_SIZE
 from cambium.settings import Settings
 
 if TYPE_CHECKING:  # a view is part of a model's record, and reading one needs no torch
     import torch
     from torch import Tensor
 
-MAX_SIZE = 2048
 DECODING_CHOICES = ("colour_profiles", "pixel_range")
 CROP_ASPECTS = (3 / 4, 4 / 3)
 MAX_ASPECT = 16  # longer strips are trimmed before they are enlarged; only the centre is kept

@@ -1,36 +1,41 @@
-"""Everything that defines a benchmark run."""
+"""The options of a benchmark run.
+
+`cambium run` makes its flags from these fields. So that its help stays quick, torch and NumPy are
+imported only inside methods.
+"""
+
+from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from cambium import defaults, plugins
 from cambium.data.read_options import ReadOptions
-from cambium.data.view import MAX_SIZE, View
-from cambium.engine.hardware import Hardware, listed_devices
 from cambium.errors import CambiumError
-from cambium.experiments import board
-from cambium.methods import registry
-from cambium.methods.base import Method
 from cambium.model.options import ModelOptions
-from cambium.model.streaming import require_online
-from cambium.nets import locating, scratch
+
+if TYPE_CHECKING:
+    from cambium.data.view import View
+    from cambium.methods.base import Method
 
 
 class RunOptions(ReadOptions, ModelOptions):
+    """The options of `cambium.run`, the keys of a recipe, and the flags of `cambium run`."""
+
     method: Any = defaults.METHOD
-    """A name, `file.py:Class` or a class."""
+    """A method's name or file.py:Class; in Python, a class too."""
     data: Any
-    """A dataset's name, a folder, a table, a torch dataset or (images, labels)."""
+    """A named dataset, a folder or a table; in Python, a torch dataset or (images, labels) too."""
     test_data: Any = None
-    """The same, for data without a test split of its own."""
+    """The test images, for data without a test split of its own."""
     data_dir: Path | None = None
     """Where the files of a named dataset are, or go."""
     test_share: float = Field(0.2, gt=0, lt=1)
     """The share of each class that is held out where there is no test data."""
     split_seed: NonNegativeInt = 0
-    """Decides that split. It is not `seed`, so that all class orders share one test set."""
+    """The seed of that split. It is not `seed`, so that all class orders share one test set."""
     validation: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training images, and test on them in place of the test data."""
     skip_unreadable: bool = False
@@ -38,7 +43,7 @@ class RunOptions(ReadOptions, ModelOptions):
     scenario: Literal["class", "task", "domain"] = "class"
     """Predict among all classes seen, within the image's stage, or the same in new domains."""
     domains: Literal["folders", "permuted", "rotated", "split"] | None = None
-    """What makes a domain: by default a folder. `split` labels each stage's classes by position."""
+    """What makes a domain: by default a folder. "split" labels a stage's classes by position."""
     stages: int | None = Field(None, ge=1, le=1000)
     """The number of permutations or rotations; by default 20."""
     domain_order: tuple[str | int, ...] | None = Field(None, min_length=1)
@@ -56,9 +61,9 @@ class RunOptions(ReadOptions, ModelOptions):
     train_per_class: PositiveInt | None = None
     """Use only each class's first so many training images."""
     test_per_class: PositiveInt | None = None
-    """The same for the test images."""
+    """Use only each class's first so many test images."""
     boundaries: Literal["given", "withheld", "blurred"] | None = None
-    """Score each batch before it is learnt. Whether the method is told where a stage ends."""
+    """Score each batch before it is learnt, with the ends of stages told, hidden or blurred."""
     blur: float | None = Field(None, gt=0, le=1)
     """The share of a stage over which it fades into the next; by default half."""
     test_every: PositiveInt | None = None
@@ -70,7 +75,7 @@ class RunOptions(ReadOptions, ModelOptions):
     plugins: tuple[Path, ...] = ()
     """Python files to import first, which register methods, datasets or timm models."""
     out: Path | None = None
-    """The folder for results, predictions and the model."""
+    """The folder for results, predictions and the model. The command makes one in runs/."""
     tensorboard: bool = False
     """Log losses and accuracies in `out`, for TensorBoard."""
     overwrite: bool = False
@@ -111,16 +116,21 @@ class RunOptions(ReadOptions, ModelOptions):
 
     @property
     def reads_domains(self) -> bool:
+        """Whether the data has a folder for each domain."""
         return self.scenario == "domain" and self.domains in (None, "folders")
 
     def for_model(self) -> dict[str, Any]:
+        """Return the keyword arguments of `Model`."""
         return {name: getattr(self, name) for name in ModelOptions.model_fields}
 
     def for_reading(self) -> ReadOptions:
+        """Return the options that decide how the data is read."""
         return ReadOptions(**self.model_dump(include=set(ReadOptions.model_fields)))
 
     def checked_view(self, method: type[Method]) -> View | None:
-        """The run's view, found without weights; None if only the backbone's files can tell."""
+        """Return the run's view without loading weights, or None if only they can tell it."""
+        from cambium.nets import locating, scratch
+
         if scratch.is_scratch(self.backbone):
             return self.adjusted(
                 self.view_for(scratch.usual_view(self.backbone), method.preprocess)
@@ -135,13 +145,21 @@ class RunOptions(ReadOptions, ModelOptions):
         return view if known else None
 
     def _stand_in_view(self) -> View:
-        """The smallest view that fits the given border, so that no valid `resize` is refused."""
+        """Return the smallest view that fits the border, so that no valid `resize` is refused."""
+        from cambium.data.view import View
+
         border = self.view.get("border")
-        size = min(2 * border + 1, MAX_SIZE) if isinstance(border, int) and border > 0 else 1
+        size = (
+            min(2 * border + 1, defaults.MAX_SIZE) if isinstance(border, int) and border > 0 else 1
+        )
         return View(size=size, resize=size)
 
     def method_class(self) -> type[Method]:
-        """Imports the plugins, and checks the method's settings before any data is read."""
+        """Import the plugins, check the method's settings, and return the method."""
+        from cambium.experiments import board
+        from cambium.methods import registry
+        from cambium.model.streaming import require_online
+
         for path in self.plugins:
             plugins.import_file(path)
         method = registry.resolve(self.method)
@@ -153,7 +171,9 @@ class RunOptions(ReadOptions, ModelOptions):
         return method
 
     def resolved(self) -> dict[str, Any]:
-        """Every option and hyperparameter as plain data, without touching data or weights."""
+        """Return every option and hyperparameter as plain data, reading no data or weights."""
+        from cambium.engine.hardware import Hardware, listed_devices
+
         method = self.method_class()
         view = self.checked_view(method)
         hardware = Hardware.choose(listed_devices(self.device)[0], self.precision)

@@ -1,9 +1,10 @@
-"""A policy that learns one task after another, acts, saves and loads."""
+"""The agent: a PPO policy that learns one task after another, acts, saves and loads."""
 
 import json
 import os
 import random
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,23 +15,27 @@ import safetensors
 import safetensors.torch
 import torch
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from stable_baselines3 import PPO
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
-from torch import nn
+from torch import Tensor, nn
 
 from cambium import progress
 from cambium.engine import randomness
 from cambium.engine.hardware import Hardware
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, needs_extra
 from cambium.experiments.rl import methods
-from cambium.experiments.rl.spaces import Env, Spaces
-from cambium.experiments.rl.tasks import Task
-from cambium.experiments.rl.watching import Watcher
+from cambium.experiments.rl.environments import Env, Spaces
+from cambium.experiments.rl.options import Task
+from cambium.parts.reservoir import Reservoir
 from cambium.settings import Settings
 from cambium.store.files import write_atomically
+
+with needs_extra("Reinforcement learning", "rl"):
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.logger import Logger
+    from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
+
 
 FORMAT = 1
 TEST_ENVIRONMENTS = 16
@@ -213,3 +218,38 @@ def notes_of(file: Path) -> dict[str, str]:
 
 def _as_task(task: Any) -> Task:
     return task if isinstance(task, Task) else Task.parse(task, "A task")
+
+
+class Watcher(BaseCallback):
+    def __init__(
+        self, sample_size: int, rng: np.random.Generator, advance: Callable[[int], None]
+    ) -> None:
+        super().__init__()
+        self.sample, self.rng, self.advance = Reservoir(sample_size), rng, advance
+        self.episodes: list[tuple[int, float]] = []
+        self.losses: dict[str, list[float]] = defaultdict(list)
+        self._terms: dict[str, list[Tensor]] = defaultdict(list)
+
+    def note(self, terms: Mapping[str, Tensor]) -> None:
+        for name, value in terms.items():
+            self._terms[name].append(value)
+
+    def _on_step(self) -> bool:
+        for row in np.flatnonzero(self.locals["dones"]):
+            self.episodes.append(
+                (self.num_timesteps, float(self.locals["infos"][row]["episode"]["r"]))
+            )
+        return True
+
+    def _on_rollout_end(self) -> None:
+        observations = torch.from_numpy(self.locals["rollout_buffer"].observations).flatten(0, 1)
+        if self.sample.capacity:
+            self.sample.offer(self.rng, observations=observations)
+        self.advance(len(observations))
+
+    def _on_rollout_start(self) -> None:
+        for name, values in self._terms.items():
+            self.losses[name].append(float(torch.stack(values).mean()))
+        self._terms.clear()
+
+    _on_training_end = _on_rollout_start

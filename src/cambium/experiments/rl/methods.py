@@ -5,17 +5,20 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
 from cambium import settings
 from cambium.engine.accumulating import Gradients, Named
 from cambium.engine.loading import Batch
-from cambium.errors import CambiumError
+from cambium.errors import CambiumError, needs_extra
 from cambium.parts.anchors import Anchor
 from cambium.parts.importance import importances
 from cambium.parts.losses import Distance, dark_distance
 from cambium.parts.reservoir import Reservoir
+
+with needs_extra("Reinforcement learning", "rl"):
+    from stable_baselines3.common.policies import ActorCriticPolicy
+
 
 OBSERVATIONS_AT_ONCE = 256
 

@@ -14,27 +14,26 @@ from cambium.errors import CambiumError
 from cambium.experiments import configs
 from cambium.experiments.rl import methods
 from cambium.experiments.rl.agent import Agent, Definition, Learning, load_agent
+from cambium.experiments.rl.environments import Spaces, make_env, schedule
 from cambium.experiments.rl.folder import AGENT, CHECKPOINT, Progress, claimed
-from cambium.experiments.rl.options import Options
+from cambium.experiments.rl.options import RLOptions, Task
 from cambium.experiments.rl.results import AgentResult, Stage
-from cambium.experiments.rl.spaces import Spaces
-from cambium.experiments.rl.tasks import Task
 from cambium.experiments.run_folder import RESULTS
 from cambium.store import fingerprints
 from cambium.store.files import inside, write_atomically
 
 
 def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentResult:
-    """Runs one agent. The options are the fields of `Options`, and override the config."""
+    """Runs one agent. The options are the fields of `RLOptions`, and override the config."""
     first, *others = runs_of(config, options)
     if others:
         raise CambiumError("`rl` takes one seed.")
     return execute(first)
 
 
-def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[Options]:
+def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[RLOptions]:
     """One for each seed. Several get a subfolder each."""
-    runs = configs.for_each_seed(Options, configs.merged(config, overrides))
+    runs = configs.for_each_seed(RLOptions, configs.merged(config, overrides))
     return [
         run.model_copy(update={"out": inside(run.out, f"seed-{run.seed}")})
         if run.out and runs[1:]
@@ -43,10 +42,10 @@ def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any])
     ]
 
 
-def execute(options: Options, default_parent: Path | None = None) -> AgentResult:
+def execute(options: RLOptions, default_parent: Path | None = None) -> AgentResult:
     for path in options.plugins:
         plugins.import_file(path)
-    kind, tasks = methods.by_name(options.method), options.schedule()
+    kind, tasks = methods.by_name(options.method), schedule(options)
     definition = Definition(
         method=kind.name,
         settings=kind.Settings.parse(options.settings, kind.name).model_dump(mode="json"),
@@ -108,5 +107,5 @@ def _best_reward(tasks: list[Task]) -> float | None:
     if not all(task.name.startswith("CartPole-") for task in tasks):
         return None
     with contextlib.ExitStack() as opened:
-        specs = [opened.enter_context(task.make()).spec for task in tasks]
+        specs = [opened.enter_context(make_env(task)).spec for task in tasks]
     return sum(spec.max_episode_steps or 0 for spec in specs if spec) / len(tasks)
