@@ -14,6 +14,7 @@ import cambium
 from cambium import defaults
 
 TRAINING = {"epochs": 3, "balanced_epochs": 3, "batch_size": 32, "optimizer": "adam", "lr": 1e-4}
+TRAINING |= {"head_start": "random"}  # as in the paper
 CASES = {
     "`eeil`, static: 405 photos in all": ("eeil", TRAINING | {"memory_size": 405}),
     "`eeil`, dynamic: 5 photos a product": ("eeil", TRAINING | {"memory_per_class": 5}),

@@ -65,9 +65,11 @@ def quick_contract(method):
         return {"settings": quick_settings(method)}
     wanted = {"epochs": 8, "batch_size": 12, "optimizer": "adam", "lr": 2e-3, "memory_per_class": 6}
     wanted |= {"balanced_epochs": 2, "correction_epochs": 20, "scale": 8}
-    wanted |= {"fixed-representation": {"lr": 0.02}, "der-dark": {"lr": 0.01, "alpha": 1}}.get(
-        method, {}
-    )
+    wanted |= {
+        "fixed-representation": {"lr": 0.02},
+        "der-dark": {"lr": 0.01, "alpha": 1},
+        "er-ace": {"lr": 0.01, "epochs": 16},
+    }.get(method, {})
     backbone = "scratch:cifar-resnet8" if method == "lwm" else MLP
     return {"settings": declared(method, **wanted), "backbone": backbone, "image_size": 8}
 

@@ -1,5 +1,7 @@
 """Every method's training and prediction, with one epoch in each phase and batches of 128.
 
+New rows start at random, as in the baseline, which spares a pass for the class means.
+
 The baseline trains the whole net for one epoch, or for a method that trains nothing encodes the
 images; then it classifies the test images.
 """
@@ -57,6 +59,7 @@ def _method(name, backbone, side, classes, train, test, stages):
     fields = registry.by_name(name).Settings.model_fields
     settings = {key: 1 for key in fields if key.endswith("epochs") and fields[key].default}
     settings |= {"batch_size": 128} if "batch_size" in fields else {}
+    settings |= {"head_start": "random"} if "head_start" in fields else {}
     options = {"image_size": side, "settings": settings, "cache": False, "progress": False}
     with tempfile.TemporaryDirectory() as scratch:
         if backbone == MINI_VIT:

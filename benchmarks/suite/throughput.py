@@ -123,6 +123,7 @@ def _method_steps(name):
 
     (batch, steps, _), seconds = _sizes(), []
     wanted = {"epochs": 1, "first_epochs": 0, "batch_size": batch, "memory_per_class": 1}
+    wanted |= {"head_start": "random"}  # only the steps are to be timed
     declared = registry.by_name(name).Settings.model_fields
     settings = {key: value for key, value in wanted.items() if key in declared}
     model = cambium.Model(name, VIT_B, settings=settings, progress=False, cache=False)

@@ -21,7 +21,7 @@ INPUTS = {
     "Many stages": ("tiny", RESNET_18, 32, (20, 5, 2, 20), (1000, 20, 5, 1000)),
 }
 SCALE = {"small": 50_000, "large": 500_000}
-AT_SCALE = {"whitened-cosine": {}, "er": {"batch_size": 128}}
+AT_SCALE = {"whitened-cosine": {}, "er": {"batch_size": 128, "head_start": "random"}}
 
 
 def inputs(sheet):

@@ -67,6 +67,7 @@ class _Contract:
             model = self.learns(folder)
             self.predicts_each_image_alone(model)
             self.continues_after_loading(model, folder)
+            self.learns_a_lone_class(folder)
             self.agrees_across_precisions(model, folder)
         self.repeats(model)
         self.copes_with_odd_stages()
@@ -105,6 +106,18 @@ class _Contract:
         loaded.learn(_digits(STAGES[2]))
         same = _same(model.scores(self.test), loaded.scores(self.test))
         _require(same, "saving, loading and continuing differs from an uninterrupted run")
+
+    def learns_a_lone_class(self, folder: str) -> None:
+        """A softmax over one class has no gradient, so such a stage is easily lost in silence."""
+        model = load(folder, method=self.method, **self.runtime)
+        images = _digits(STAGES[2][-1:])
+        try:
+            model.learn(images)
+        except UnsuitableError:
+            return
+        scores = next(iter(model.scores(images).values()))
+        named = bool((scores.argmax(1) == len(model.classes) - 1).any())
+        _require(named, "it accepts a stage of one new class, but never names that class")
 
     def agrees_across_precisions(self, model: Model, folder: str) -> None:
         model.save(folder)

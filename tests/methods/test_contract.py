@@ -101,6 +101,12 @@ class FailsOnOneImage(SimpleCIL):
         return {"head": super().forward(inputs)["head"] / torch.log(self.head.statistics.counts)}
 
 
+class IgnoresALoneClass(SimpleCIL):
+    def encode(self, images):
+        features = super().encode(images)
+        return -features if len(images.present) == 1 else features
+
+
 @pytest.mark.parametrize(
     ("method", "fault"),
     [
@@ -112,6 +118,7 @@ class FailsOnOneImage(SimpleCIL):
         (RereadsOldImages, "did not store"),
         (LearnsFromTestImages, "test images"),
         (FailsOnOneImage, "tiny stage"),
+        (IgnoresALoneClass, "never names"),
     ],
 )
 def test_the_contract_catches_faulty_methods(method, fault):

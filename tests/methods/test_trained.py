@@ -15,6 +15,7 @@ from cambium import CambiumError
 from cambium.engine.trainer import Trainer
 from cambium.methods import registry
 from cambium.methods.coda_prompt import CodaPrompt
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.nets.splitting import split_last_block
 
@@ -26,11 +27,20 @@ TRAINED = [
 ]
 ON_IMAGENET, RESNET = ("finetune", "memo", "aper-finetune", "lucir", "lwm"), "scratch:cifar-resnet8"
 STAGES = [digits([0, 1], slice(4)), digits([2, 3, 4], slice(4))]
+# The papers' values, where the defaults for a pre-trained net are others.
+PUBLISHED = {
+    "l2p": {"readout": "prompts"},
+    "duct": {"transport": 0.25},
+    "der-dark": {"optimizer": "sgd", "alpha": 0.3, "least_crop": None},
+    "derpp": {"alpha": 0.2, "beta": 0.5, "least_crop": None},
+    "real-deel": {"alpha": 1.2, "least_crop": None},
+}
 
 
 def learnt(method, stages=2, backbone=SMALL["backbone"], **settings):
     short = {"epochs": 1, "first_epochs": 1, "lr": 1e-4, "memory_per_class": 2, "width": 50}
     short |= {"align_samples": 8, "head_epochs": 1}
+    short |= AS_PUBLISHED | PUBLISHED.get(method, {})
     settings = declared(method, **short, balanced_epochs=1, correction_epochs=2) | settings
     model = small_model(method, backbone=backbone, settings=settings, plan=(2, 5), device="cpu")
     for images in STAGES[:stages]:
@@ -54,7 +64,13 @@ def losses_of(method):
 def test_losses_are_as_pinned(method):
     """These move only when a formula, an initialisation or the order of the images does."""
     rel = 0.1 if method == "lwm" else 0.02  # 6% apart between releases of the libraries
-    assert losses_of(method) == [pytest.approx(row, rel=rel, abs=1e-5) for row in PINNED[method]]
+
+    def approximately(value):
+        """Only a term that is pinned at zero may pass at zero."""
+        return pytest.approx(value, rel=rel, abs=0 if value else 1e-6)
+
+    expected = [{name: approximately(row[name]) for name in row} for row in PINNED[method]]
+    assert losses_of(method) == expected
 
 
 def second_stage_loss(monkeypatch, model, phase="train"):

@@ -18,6 +18,10 @@ from cambium.settings import Settings
 Optimizer = Literal["sgd", "adam", "adamw", "adagrad"]
 Schedule = Literal["constant", "step", "cosine", "restarts"]
 
+FULL_STAGE = 5000  # the images in a stage of CIFAR-100, for which the papers chose their settings
+LEAST_BATCH_SIZE = 16
+LEAST_EPOCHS = 4
+
 
 class Training(Settings):
     """A trained method's settings extend these and change the defaults."""
@@ -46,6 +50,24 @@ class Training(Settings):
     """See `milestones`."""
     min_lr: NonNegativeFloat = 0.0
     """Where a cosine ends."""
+    scale_batch_size: bool = False
+    """Below 5,000 images, shrink the batches in proportion, to about 16. Off if a size is given."""
+    scale_epochs: bool = False
+    """Below 5,000 images, cut the epochs in proportion, down to 4. Off if a number is given."""
+
+    def batch_size_for(self, images: int) -> int:
+        """The batch size for so many images. Smaller batches keep up the number of updates."""
+        if not self.scale_batch_size or not 0 < images < FULL_STAGE:
+            return self.batch_size
+        batches = math.ceil(images / _in_proportion(self.batch_size, images, LEAST_BATCH_SIZE))
+        # A last batch of very few images would take a full step on a noisy gradient.
+        return math.ceil(images / batches)
+
+    def epochs_for(self, images: int) -> int:
+        """The number of epochs for so many images. The schedule is compressed to fit them."""
+        if not self.scale_epochs:
+            return self.epochs
+        return _in_proportion(self.epochs, images, LEAST_EPOCHS)
 
     def lr_at(self, epoch: int) -> float:
         if self.schedule == "step":
@@ -66,6 +88,11 @@ class Training(Settings):
             length = self.epochs - start if period == last else 2**period
         cosine = math.cos(math.pi * (epoch - start) / max(1, length))
         return self.min_lr + (self.lr - self.min_lr) * (1 + cosine) / 2
+
+
+def _in_proportion(value: int, images: int, least: int) -> int:
+    """Scale down a value that was chosen for `FULL_STAGE` images. It is never raised."""
+    return min(value, max(least, round(value * images / FULL_STAGE)))
 
 
 class QuarterCosine(Training):

@@ -64,6 +64,7 @@ class Trainer:
         self.optimiser = optimiser or Optimiser(training)
         self.optimiser.settings = training
         self.epoch = self.position = 0  # of the batch in hand
+        self.scheduled_epoch = 0  # runs ahead of `epoch` where `scale_epochs` has cut the epochs
         self._accumulator = Accumulator(engine, module, whole_batches)
         self._scaled = {
             prefix: training.model_copy(update={"lr": scale * training.lr})
@@ -74,15 +75,18 @@ class Trainer:
         """Every epoch's batches, shuffled. A `Batch` stands for data that is already tensors."""
         settings, engine = self.settings, self.engine
         count = len(data)
-        if settings.drop_last and count > settings.batch_size:
-            count -= count % settings.batch_size
-        if not (total := settings.epochs * count):
+        batch_size = settings.batch_size_for(count)
+        epochs = settings.epochs_for(count)
+        if settings.drop_last and count > batch_size:
+            count -= count % batch_size
+        if not (total := epochs * count):
             return
         load = engine.loader(data)
         with progress.bar(self.phase.capitalize(), total, engine.progress) as advance:
-            for epoch in range(settings.epochs):
-                rows = engine.shuffled(len(data), settings.batch_size, self.phase, epoch)
-                rows = rows[: math.ceil(count / settings.batch_size)]
+            for epoch in range(epochs):
+                self.scheduled_epoch = epoch * settings.epochs // epochs
+                rows = engine.shuffled(len(data), batch_size, self.phase, epoch)
+                rows = rows[: math.ceil(count / batch_size)]
                 for position, batch in enumerate(load(rows, self.phase, epoch)):
                     self.epoch, self.position = epoch, position
                     if engine.preview and not epoch:
@@ -129,10 +133,12 @@ class Trainer:
         deque(self.steps(loss, images, prepare), maxlen=0)
 
     def _lr(self, gradients: Gradients) -> float | dict[str, float]:
-        usual = self.settings.lr_at(self.epoch)
+        usual = self.settings.lr_at(self.scheduled_epoch)
         if not self._scaled:
             return usual
-        rates = {prefix: scaled.lr_at(self.epoch) for prefix, scaled in self._scaled.items()}
+        rates = {
+            prefix: scaled.lr_at(self.scheduled_epoch) for prefix, scaled in self._scaled.items()
+        }
         return {
             name: next((lr for prefix, lr in rates.items() if name.startswith(prefix)), usual)
             for name in gradients.tensors

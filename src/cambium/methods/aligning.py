@@ -21,6 +21,7 @@ from cambium.engine.loading import Batch
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.alignment import Alignment, align
 from cambium.parts.gaussians import ClassGaussians
 from cambium.parts.heads import CosineHead, LinearHead, keeping_rows, normal_weights
@@ -28,7 +29,7 @@ from cambium.parts.losses import local_cross_entropy
 
 
 class AlignedMethod(Method):
-    class Settings(Alignment, StagedTraining, Method.Settings):
+    class Settings(Alignment, Tuning, StagedTraining, Method.Settings):
         epochs: NonNegativeInt = 20
         weight_decay: NonNegativeFloat = 5e-4
         net_lr_scale: NonNegativeFloat = 1.0
@@ -43,6 +44,7 @@ class AlignedMethod(Method):
         """Taken off the true class's cosine in training."""
 
     needs = frozenset[Need]({"vit", "boundaries"})
+    from_scratch: ClassVar[Mapping[str, Any]] = AS_PUBLISHED
     new_rows: ClassVar[Any] = staticmethod(normal_weights)
     settings: Any
     net: Any
@@ -61,6 +63,11 @@ class AlignedMethod(Method):
         self.classes = ClassGaussians(width, settings.spread, settings.centroids)
         self.sizes: list[int] = []
 
+    def check(self, stage: Stage) -> None:
+        super().check(stage)
+        if not self.settings.align_epochs:
+            require_learnable(self.name, stage, self.settings.head_start == "means")
+
     def grow(self, layout: Layout) -> None:
         self.head.grow(layout.total)
         self.aligned.grow(layout.total)
@@ -72,8 +79,13 @@ class AlignedMethod(Method):
         settings, engine = self.settings, self.engine
         drifts = settings.drift_radius and settings.align_epochs and stage.index
         before = engine.features(stage.images, self.net) if drifts else None
+        encode = partial(engine.features, encoder=self.net)
+        settings.start_rows(self.head, stage.images, stage.known, encode)
         with keeping_rows(self.head, stage.absent):
             self.tune(stage)
+        if not settings.align_epochs:
+            # Nothing else makes the rows of different stages comparable.
+            settings.start_rows(self.head, stage.images, stage.known, encode)
         self.settle(stage)
         if not settings.align_epochs:
             return

@@ -5,7 +5,7 @@ Continual Learning", arXiv 2211.13218.
 """
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -22,6 +22,7 @@ from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
 from cambium.methods.base import Inputs, Method, Scores
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.components import Components
 from cambium.parts.heads import LinearHead, torch_default
@@ -32,12 +33,12 @@ from cambium.parts.losses import local_cross_entropy
 class CodaPrompt(Method):
     """Builds each image's prefixes for a frozen ViT from components, weighted by attention."""
 
-    class Settings(QuarterCosine, Method.Settings):
+    class Settings(Tuning, QuarterCosine, Method.Settings):
         epochs: NonNegativeInt = 20
         batch_size: PositiveInt = 128
         drop_last: bool = True
         optimizer: Literal["sgd", "adam", "adamw"] = "adam"
-        lr: PositiveFloat = 1e-3
+        lr: PositiveFloat = 0.01
         schedule: Literal["constant", "step", "cosine"] = "cosine"
         components: PositiveInt = 100
         """Components in each block, shared equally among the planned stages."""
@@ -49,6 +50,7 @@ class CodaPrompt(Method):
         """The weight of the penalty on components that are not orthonormal."""
 
     needs = frozenset({"vit", "boundaries", "plan"})
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 1e-3}
     reads_pixels = True
     settings: Settings
 
@@ -61,6 +63,7 @@ class CodaPrompt(Method):
 
     def check(self, stage: Stage) -> None:
         super().check(stage)
+        require_learnable(self.name, stage, self.settings.head_start == "means")
         if stage.plan and stage.plan.stages > self.settings.components:
             raise UnsuitableError(
                 f"{stage.plan.stages} stages cannot share {self.settings.components} components."
@@ -74,6 +77,7 @@ class CodaPrompt(Method):
 
     def learn(self, stage: Stage) -> None:
         present = stage.present
+        self._start_rows(stage)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             queries = self.engine.backbone.net(batch.pixels)
@@ -85,6 +89,8 @@ class CodaPrompt(Method):
             return terms
 
         Trainer(self.engine, self, self.settings).fit(loss, stage.images.augmented())
+        # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
+        self._start_rows(stage)
 
     def encoders(self) -> Mapping[str, Encoder]:
         return {"queries": PRETRAINED}
@@ -100,11 +106,23 @@ class CodaPrompt(Method):
         return queries @ (attention * F.normalize(self.keys(), dim=-1).mT) / lengths
 
     def forward(self, inputs: Inputs) -> Scores:
-        queries = inputs["queries"]
+        return {"head": self.head(self._prompted(inputs["pixels"], inputs["queries"]))}
+
+    def _start_rows(self, stage: Stage) -> None:
+        def encode(images: ImageSet) -> Tensor:
+            queries = self.encode(images).to(self.engine.device)
+
+            def prompted(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
+                return {"features": self._prompted(pixels, queries[rows])}
+
+            return self.engine.score(prompted, images)["features"]
+
+        self.settings.start_rows(self.head, stage.images, stage.known, encode)
+
+    def _prompted(self, pixels: Tensor, queries: Tensor) -> Tensor:
         prefixes = (self._weights(queries) @ self.prompts()).unflatten(2, (2, -1, queries.shape[1]))
         blocks = {
             block: BlockInsertions(prefix=(prefix[:, 0], prefix[:, 1]))
             for block, prefix in zip(self.settings.blocks, prefixes, strict=True)
         }
-        features = self.engine.backbone.net(inputs["pixels"], Insertions(blocks=blocks))
-        return {"head": self.head(features)}
+        return self.engine.backbone.net(pixels, Insertions(blocks=blocks))

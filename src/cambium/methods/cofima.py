@@ -4,7 +4,6 @@ Marouf, Roy, Tartaglione and Lathuilière, "Weighted Ensemble Models Are Strong 
 arXiv 2312.08977.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -76,8 +75,9 @@ class CoFiMA(SLCA):
             return {"ce": F.cross_entropy(whole(batch.pixels), batch.labels)}
 
         sums = {name: torch.zeros_like(weight) for name, weight in Parts(whole).trained.items()}
+        batches = 0
         for batch in trainer.batches(stage.images.augmented()):
+            batches += 1
             for name, gradient in trainer.gradients(loss, batch).tensors.items():
                 sums[name].addcmul_(gradient, gradient)
-        batches = math.ceil(len(stage.images) / self.settings.batch_size)
         return {n: s.div_(batches).clamp_(max=self.settings.most_fisher) for n, s in sums.items()}

@@ -66,6 +66,7 @@ class Coil(RehearsalMethod):
         if stage.known:
             self._co_transport(stage, images, trainer)
         else:
+            self.settings.start_rows(self.head, images, 0, self.encode)
             trainer.fit(
                 lambda b: {"ce": F.cross_entropy(self.head(self.net(b.pixels)), b.labels)},
                 images.augmented(),
@@ -87,6 +88,7 @@ class Coil(RehearsalMethod):
         rows = transported(old, new)  # later replaced by those from new to old
         with torch.no_grad():
             weight[new] = rows * weight[old].norm(dim=1).mean() / rows.norm(dim=1).mean()
+        settings.start_rows(self.head, stage.images, stage.known, self.encode)
 
         def refresh(batch: Batch) -> Batch:
             nonlocal rows
@@ -102,7 +104,8 @@ class Coil(RehearsalMethod):
                 term = settings.prospective * term
             else:
                 term = distillation(cosine(features, rows), taught, tau)
-                term = settings.retrospective * (trainer.epoch / settings.epochs) ** 2 * term
+                elapsed = trainer.scheduled_epoch / settings.epochs
+                term = settings.retrospective * elapsed**2 * term
             return {
                 "ce": (1 - old_share) * F.cross_entropy(logits, batch.labels),
                 "kd": old_share * distillation(logits[:, old], taught, tau),

@@ -5,12 +5,16 @@ Wang et al., "DualPrompt: Complementary Prompting for Rehearsal-free Continual L
 only experts that have been trained can be chosen.
 """
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cambium.engine.core import Engine
 from cambium.methods.prompting import PoolMethod
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.prompts import prompt_parameter
 
@@ -21,7 +25,6 @@ class DualPrompt(PoolMethod):
 
     class Settings(PoolMethod.Settings):
         batch_size: PositiveInt = 24
-        lr: PositiveFloat = 1e-3
         top_k: PositiveInt = 1
         stage_slots: bool = True
         inherit_prompts: bool = True
@@ -32,6 +35,7 @@ class DualPrompt(PoolMethod):
         expert_blocks: tuple[NonNegativeInt, ...] = (2, 3, 4)
         """The blocks with an expert's prefix; one in both lists gets the general prefix."""
 
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 1e-3}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

@@ -5,7 +5,7 @@ Learning", arXiv 2410.00911; as PILOT carries it over to new classes.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,6 +21,7 @@ from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
 from cambium.parts.losses import local_cross_entropy
 from cambium.parts.transport import transport_plan
@@ -30,7 +31,7 @@ from cambium.parts.transport import transport_plan
 class DUCT(Method):
     """Adds up the stages' changes to the net, and mixes new rows of the head into the old."""
 
-    class Settings(StagedTraining, Method.Settings):
+    class Settings(Tuning, StagedTraining, Method.Settings):
         epochs: NonNegativeInt = 10
         lr: PositiveFloat = 0.1
         batch_size: PositiveInt = 128
@@ -45,7 +46,7 @@ class DUCT(Method):
         """Then the head trains alone, on one augmented view of each image."""
         head_lr: PositiveFloat = 1e-3
         """The learning rate for that."""
-        transport: float = Field(0.25, ge=0, le=1)
+        transport: float = Field(0.05, ge=0, le=1)
         """η, the share of an old row that is replaced by the new rows of similar classes."""
         sinkhorn: PositiveFloat = 0.02
         """The entropic regularisation of that transport."""
@@ -54,6 +55,7 @@ class DUCT(Method):
             return super().lr_at(epoch) / (3 if epoch < self.slow_epochs else 1)
 
     needs = frozenset[Need]({"boundaries"})
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "transport": 0.25}
     settings: Settings
     mixed: Tensor
     """The head's rows after the transport."""
@@ -65,6 +67,10 @@ class DUCT(Method):
         self.head, self.pretrained = CosineHead(width), ClassStatistics(width)
         self.register_buffer("mixed", torch.zeros(0, width))
         self.earlier: list[range] = []
+
+    def check(self, stage: Stage) -> None:
+        super().check(stage)
+        require_learnable(self.name, stage, self.settings.head_start == "means")
 
     def grow(self, layout: Layout) -> None:
         self.head.grow(layout.total)
@@ -86,9 +92,12 @@ class DUCT(Method):
             with keeping_rows(self.head, stage.absent):
                 Trainer(engine, whole, training, phase, lr_scales=scales).fit(loss, data)
 
+        settings.start_rows(self.head, stage.images, stage.known, engine.features)
         tuned = engine.backbone.trainable_copy()
         train(tuned, stage.images.augmented(), "train")
         self._merge(tuned, stage)
+        # The rows were trained for the tuned net, of which the merged one has only a share.
+        settings.start_rows(self.head, stage.images, stage.known, self.encode)
         if settings.head_epochs:
             features = engine.augmented_features(self.net, stage.images, "head")
             train(nn.Identity(), features, "head", epochs=settings.head_epochs, lr=settings.head_lr)

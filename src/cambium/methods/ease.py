@@ -5,7 +5,7 @@ Learning", arXiv 2403.12030.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -21,6 +21,7 @@ from cambium.heads.nearest_mean import NearestMeanHead
 from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED, Tuning
 from cambium.parts.adaptations import Adapters, AdapterShape
 from cambium.parts.heads import CosineHead, cosine
 from cambium.parts.losses import local_cross_entropy
@@ -30,7 +31,7 @@ from cambium.parts.losses import local_cross_entropy
 class EASE(Method):
     """Trains a new adapter in each stage, and compares prototypes under all of them."""
 
-    class Settings(AdapterShape, StagedTraining, NearestMeanHead.Settings, Method.Settings):
+    class Settings(AdapterShape, Tuning, StagedTraining, NearestMeanHead.Settings, Method.Settings):
         epochs: NonNegativeInt = 20
         lr: PositiveFloat = 0.025
         batch_size: PositiveInt = 48
@@ -48,6 +49,7 @@ class EASE(Method):
         """Stages beyond this many train none."""
 
     needs = frozenset[Need]({"vit", "boundaries"})
+    from_scratch: ClassVar[Mapping[str, Any]] = AS_PUBLISHED
     settings: Settings
     prototypes: Tensor
     """(spaces, classes, D). The spaces are the adapters, and then perhaps the bare backbone."""
@@ -76,6 +78,8 @@ class EASE(Method):
         engine, present = self.engine, stage.present
         if stage.index < len(self.adapters):
             head = CosineHead(engine.backbone.width, stage.total).to(engine.device)
+            # A new adapter changes nothing yet, so its features are the backbone's.
+            self.settings.start_rows(head, stage.images, 0, engine.features)
             net = nn.Sequential(self.adapters[-1], head)
             Trainer(engine, net, self.settings.at(stage.index)).fit(
                 lambda batch: {"ce": local_cross_entropy(net(batch.pixels), batch.labels, present)},

@@ -21,6 +21,7 @@ from cambium.engine.optimising import Schedule
 from cambium.engine.trainer import Trainer
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import ExemplarNet
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.exemplars import Selector
 from cambium.parts.losses import distillation_by_head
 
@@ -51,7 +52,7 @@ class EEIL(ExemplarNet):
         noise: NonNegativeFloat = 0.0
         """In epoch e, noise of deviation this / (1 + e)^0.55 joins the batch's summed gradient."""
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.1, "noise": 0.3}
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "noise": 0.3}
     settings: Settings
 
     def learn(self, stage: Stage) -> None:

@@ -13,6 +13,7 @@ class ExperienceReplay(ReplayMethod):
     """Trains on each batch together with a batch from memory. It needs no stages."""
 
     def observe(self, batch: Batch) -> None:
+        self.start_rows_from(batch)
         rng = self.rng()
         self.step(self.plain_loss, self.joined(batch, self.recall(rng), rng))
         self.memory.offer(rng, **self.items(batch))

@@ -7,17 +7,27 @@ Learning", arXiv 2104.05025.
 import torch
 from torch.nn import functional as F
 
+from cambium.data.stage import Stage
 from cambium.engine.accumulating import Named
 from cambium.engine.loading import Batch
 from cambium.methods.registry import register
 from cambium.methods.replaying import ReplayMethod
+from cambium.methods.tuning import require_learnable
 
 
 @register("er-ace")
 class AsymmetricReplay(ReplayMethod):
     """Replay in which new images compete only among their own batch's classes."""
 
+    def check(self, stage: Stage) -> None:
+        """Only replay can teach a class that comes alone, and that takes a second update."""
+        super().check(stage)
+        settings, count = self.settings, len(stage.images)
+        if settings.epochs == 1 and count <= settings.batch_size_for(count):
+            require_learnable(self.name, stage, settings.head_start == "means")
+
     def observe(self, batch: Batch) -> None:
+        self.start_rows_from(batch)
         rng = self.rng()
         joined = self.joined(batch, self.recall(rng), rng)
         absent = joined.labels.new_zeros(len(joined), self.output_count, dtype=torch.bool)

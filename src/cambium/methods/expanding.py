@@ -37,6 +37,11 @@ class ExpandingMethod(RehearsalMethod):
     def learn(self, stage: Stage) -> None:
         width = self.engine.backbone.width
         auxiliary = LinearHead(width, len(stage.new) + 1).to(self.engine.device)
+        images = self.memory.with_stage(stage)
+        # The head has just become wider, so the old rows start anew too, from the exemplars.
+        self.settings.start_rows(self.head, images, 0, self.encode)
+        if self.settings.head_start == "means":
+            nn.init.zeros_(auxiliary.weight)  # random rows would bend the branch towards them
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             features = self.features(batch.pixels)
@@ -49,5 +54,5 @@ class ExpandingMethod(RehearsalMethod):
 
         trained = nn.ModuleDict({"method": self, "auxiliary": auxiliary})
         trainer = Trainer(self.engine, trained, self.settings.at(stage.index))
-        trainer.fit(loss, self.memory.with_stage(stage).augmented())
+        trainer.fit(loss, images.augmented())
         self.memory.update(stage, self.encode)

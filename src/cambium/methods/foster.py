@@ -6,6 +6,7 @@ which the next stage starts from, is reported beside them.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 import torch
@@ -78,8 +79,13 @@ class FOSTER(RehearsalMethod):
 
     def learn(self, stage: Stage) -> None:
         settings, device = self.settings, self.engine.device
-        images = self.memory.with_stage(stage).augmented()
+        clean = self.memory.with_stage(stage)
+        images = clean.augmented()
+        # The boosted head has just become wider, so its old rows start anew too.
+        settings.start_rows(self.head, clean, 0, self._encode_boosted)
         if stage.known:
+            encode = partial(self.engine.features, encoder=self.branches[0])
+            settings.start_rows(self.compressed_head, clean, stage.known, encode)
             counts = torch.bincount(torch.tensor(images.labels))
             self._boost(stage, images, class_balance(counts, settings.boosting_beta).to(device))
             self._compress(
@@ -95,6 +101,12 @@ class FOSTER(RehearsalMethod):
         settings, width, old = self.settings, self.engine.backbone.width, slice(stage.known)
         old_head = frozen_copy(self.compressed_head)
         new_head = LinearHead(width, stage.total).to(self.engine.device)
+        if settings.head_start == "means":
+            new_head.load_state_dict(self.compressed_head.state_dict())
+            # Such rows add much the same to every logit, and dividing that by `balance` would
+            # outweigh the differences between the classes.
+            with torch.no_grad():
+                self.head.weight.sub_(self.head.weight.mean(0))
 
         def isolate() -> None:
             if settings.isolate_new_rows:

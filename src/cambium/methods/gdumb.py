@@ -18,6 +18,7 @@ from cambium.engine.loading import Batch
 from cambium.engine.optimising import Schedule
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.memory import ImageMemory
 from cambium.parts.reservoir import greedily_balanced
 
@@ -40,7 +41,12 @@ class GDumb(NetMethod):
 
     needs = NetMethod.needs | {"stored-images"}
     offers = frozenset()
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.05, "min_lr": 5e-4, "epochs": 127}
+    from_scratch: ClassVar[Mapping[str, Any]] = {
+        **AS_PUBLISHED,
+        "lr": 0.05,
+        "min_lr": 5e-4,
+        "epochs": 127,
+    }
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
@@ -53,6 +59,7 @@ class GDumb(NetMethod):
         kept = greedily_balanced(stream.labels, self.settings.memory_size, rng)
         self.memory.replace(stream.subset(kept))
         self.restart()
+        self.start_rows(self.memory.images(view), known=0)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             targets = batch.extras.get("targets", batch.labels)

@@ -31,6 +31,11 @@ class ICaRL(ExemplarNet):
 
     settings: Settings
 
+    @property
+    def starts_at_means(self) -> bool:
+        """Such rows give every class a large logit, which a softmax ignores and sigmoids do not."""
+        return super().starts_at_means and self.settings.variant != "paper"
+
     def learn(self, stage: Stage) -> None:
         old, teacher = slice(stage.known), self.teacher() if stage.known else None
         absent = ~torch.isin(torch.arange(stage.total), torch.tensor(stage.present))

@@ -24,7 +24,7 @@ from cambium.parts.moments import token_moments
 class InfLoRA(AlignedMethod):
     """Adds a low-rank update in each stage, clear of the earlier stages' inputs."""
 
-    class Settings(QuarterCosine, AlignedMethod.Settings):
+    class Settings(AlignedMethod.Settings, QuarterCosine):
         epochs: NonNegativeInt = 20
         batch_size: PositiveInt = 128
         optimizer: Optimizer = "adam"

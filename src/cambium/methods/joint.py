@@ -31,6 +31,9 @@ class Joint(NetMethod):
         self.memory.add(stage.images)
         if self.settings.only_last and stage.plan and stage.index + 1 < stage.plan.stages:
             return
+        images = self.memory.images(stage.images.view)
         if self.settings.restart:
             self.restart()
-        self.trainer(stage).fit(self.plain_loss, self.memory.images(stage.images.view).augmented())
+        if self.settings.restart or self.settings.only_last:
+            self.start_rows(images, known=0)
+        self.trainer(stage).fit(self.plain_loss, images.augmented())

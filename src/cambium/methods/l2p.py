@@ -4,14 +4,16 @@ Wang et al., "Learning to Prompt for Continual Learning", arXiv 2112.08654. As i
 the paper's penalty on prompts that are chosen often.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from cambium.engine.core import Engine
 from cambium.methods.prompting import PoolMethod
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.nets.insertions import Insertions
 
 
@@ -21,10 +23,14 @@ class L2P(PoolMethod):
 
     class Settings(PoolMethod.Settings):
         batch_size: PositiveInt = 16
-        lr: PositiveFloat = 0.001875
-        readout: Literal["prompts", "class", "class+prompts", "patches"] = "prompts"
+        readout: Literal["prompts", "class", "class+prompts", "patches"] = "class"
         """The output tokens whose mean the head reads."""
 
+    from_scratch: ClassVar[Mapping[str, Any]] = {
+        **AS_PUBLISHED,
+        "lr": 0.001875,
+        "readout": "prompts",
+    }
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

@@ -13,14 +13,16 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
+from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
 from cambium.engine.accumulating import Named
 from cambium.engine.core import Engine
 from cambium.engine.loading import Batch
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import ExemplarNet
-from cambium.parts.exemplars import class_centres
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
+from cambium.parts.imprinting import imprint
 from cambium.parts.snapshots import frozen_copy
 
 
@@ -43,7 +45,7 @@ class LUCIR(ExemplarNet):
         """Start each later class's row at the mean of its features."""
 
     offers = frozenset()
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.1, "scale": 1.0}
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "scale": 1.0}
     settings: Settings
     head: CosineHead
 
@@ -54,10 +56,18 @@ class LUCIR(ExemplarNet):
     def new_head(self) -> CosineHead:
         return CosineHead(self.engine.backbone.width, scale=self.settings.scale)
 
+    def start_rows(self, images: ImageSet, known: int) -> None:
+        """`head_start` decides the first stage's rows, and `imprint` the later ones."""
+        new = images.subset(images.labels >= known)
+        if not known:
+            super().start_rows(images, known)
+            with torch.no_grad():
+                self.head.scale.fill_(self.settings.scale)
+        elif self.settings.imprint and len(new):
+            imprint(self.head, self.encode(new), new.labels, old=range(known))
+
     def learn(self, stage: Stage) -> None:
         settings, known = self.settings, stage.known
-        if known and stage.new and settings.imprint:
-            self._imprint(stage)
         old_net, old_rows = frozen_copy(self.net), self.head.weight.detach()[:known].clone()
         strength = settings.strength * math.sqrt(known / len(stage.present))
 
@@ -89,9 +99,3 @@ class LUCIR(ExemplarNet):
         rivals = new.topk(min(self.settings.rivals, new.shape[1])).values
         own = cosines.gather(1, batch.labels[:, None])
         return (self.settings.margin - own + rivals).relu().sum(1)
-
-    @torch.no_grad()
-    def _imprint(self, stage: Stage) -> None:
-        rows, known = self.head.weight, stage.known
-        centres = class_centres(self.encode(stage.images), stage.images.labels, stage.total)
-        rows[known:] = rows[:known].norm(dim=1).mean() * centres[known:].to(rows)

@@ -16,6 +16,7 @@ from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Scores
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register
+from cambium.methods.tuning import Tuning, require_learnable
 from cambium.parts.heads import LinearHead
 from cambium.parts.losses import local_cross_entropy
 
@@ -35,7 +36,7 @@ class Expert(nn.Module):
 class MultipleModels(Method):
     """Trains a new net for each stage. The most confident one decides."""
 
-    class Settings(StagedTraining, Method.Settings):
+    class Settings(Tuning, StagedTraining, Method.Settings):
         epochs: NonNegativeInt = 20
         batch_size: PositiveInt = 128
         lr: PositiveFloat = 1e-3
@@ -51,12 +52,17 @@ class MultipleModels(Method):
         super().__init__(settings, engine)
         self.experts: Any = nn.ModuleList()
 
+    def check(self, stage: Stage) -> None:
+        super().check(stage)
+        require_learnable(self.name, stage, self.settings.head_start == "means")
+
     def grow(self, layout: Layout) -> None:
         self.experts.requires_grad_(False).append(Expert(self.engine, layout.total))
 
     def learn(self, stage: Stage) -> None:
         expert, present = self.experts[-1], stage.present
         expert.absent[present] = False
+        self.settings.start_rows(expert.head, stage.images, 0, self.engine.features)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             logits = expert.head(expert.net(batch.pixels))

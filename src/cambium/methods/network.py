@@ -17,16 +17,18 @@ from cambium.engine.loading import Batch
 from cambium.engine.optimising import Optimiser, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Offer, Scores
+from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.metrics import stage_of_classes
 from cambium.nets import kernels
 from cambium.parts.heads import LinearHead, keeping_rows
+from cambium.parts.imprinting import Head
 from cambium.parts.snapshots import frozen_copy
 
 Softmax = Literal["current", "seen", "all"]
 
 
 class NetMethod(Method):
-    class Settings(StagedTraining, Method.Settings):
+    class Settings(Tuning, StagedTraining, Method.Settings):
         epochs: NonNegativeInt = 20
         batch_size: PositiveInt = 128
         lr: PositiveFloat = 1e-3
@@ -37,7 +39,7 @@ class NetMethod(Method):
 
     needs = frozenset[Need]({"boundaries"})
     offers = frozenset[Offer]({"online-scoring"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.03}
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.03}
     settings: Settings
     groups: Tensor
     """Classes of one group share a `current` softmax: the stage that brought each."""
@@ -47,10 +49,25 @@ class NetMethod(Method):
         self.net, self.head = engine.backbone.trainable_copy(), self.new_head()
         self.optimiser = Optimiser(settings) if settings.keep_optimizer else None
         self.totals: list[int] = []
+        self._started_stage: int | None = None
         self.register_buffer("groups", torch.zeros(0, dtype=torch.int64), persistent=False)
 
     def new_head(self) -> Any:
         return LinearHead(self.engine.backbone.width)
+
+    @property
+    def starts_at_means(self) -> bool:
+        """Whether new rows start at their means before a stage is trained.
+
+        They cannot while a benchmark scores online, where no label may be used before its batch.
+        """
+        fits = isinstance(self.head, Head)
+        return self.settings.head_start == "means" and fits and not self.engine.preview
+
+    def check(self, stage: Stage) -> None:
+        super().check(stage)
+        if self.settings.softmax == "current":
+            require_learnable(self.name, stage, self.starts_at_means)
 
     def grow(self, layout: Layout) -> None:
         planned = layout.plan.classes if layout.plan and self.settings.softmax == "all" else 0
@@ -65,7 +82,16 @@ class NetMethod(Method):
         self.head.to(self.engine.device).grow(classes)
         self.optimiser = self.optimiser and Optimiser(self.settings)
 
+    def start_rows(self, images: ImageSet, known: int) -> None:
+        """Start the head's rows from `known` on, as `head_start` says."""
+        self._started_stage = self.engine.stage
+        if self.starts_at_means:
+            self.settings.start_rows(self.head, images, known, self.encode)
+
     def trainer(self, stage: Stage, phase: str = "train", **changes: Any) -> Trainer:
+        """Make a trainer for the stage. The first call also starts the new classes' rows."""
+        if self._started_stage != stage.index:
+            self.start_rows(stage.images, stage.known)
         self.groups[stage.present] = stage.index  # an old class that recurs joins the new ones
         training = self.settings.at(stage.index).replace(**changes)
         return Trainer(self.engine, self, training, phase, self.optimiser)

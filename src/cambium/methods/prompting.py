@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -17,15 +17,17 @@ from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Scores
+from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.heads import LinearHead, normal_weights
 from cambium.parts.losses import local_cross_entropy
 from cambium.parts.prompts import PromptPool, Start, vote
 
 
 class PoolMethod(Method):
-    class Settings(Training, Method.Settings):
+    class Settings(Tuning, Training, Method.Settings):
         epochs: NonNegativeInt = 5
         optimizer: Literal["sgd", "adam", "adamw"] = "adam"
+        lr: PositiveFloat = 0.01
         pool_size: PositiveInt = 10
         """Prompts in the pool."""
         length: PositiveInt = 5
@@ -52,6 +54,7 @@ class PoolMethod(Method):
             return self
 
     needs = frozenset[Need]({"vit", "boundaries"})
+    from_scratch: ClassVar[Mapping[str, Any]] = AS_PUBLISHED
     reads_pixels = True
     settings: Settings
 
@@ -65,6 +68,10 @@ class PoolMethod(Method):
     def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
         """Features under the chosen prompts, (B, top_k, *shape)."""
 
+    def check(self, stage: Stage) -> None:
+        super().check(stage)
+        require_learnable(self.name, stage, self.settings.head_start == "means")
+
     def grow(self, layout: Layout) -> None:
         self.head.grow(layout.total)
         slots = self.pool.slots(layout.index)
@@ -77,6 +84,7 @@ class PoolMethod(Method):
         if settings.inherit_keys:
             pool.inherit(pool.keys, stage.index)
         own = pool.slots(stage.index) if settings.stage_slots else None
+        self._start_rows(stage)
 
         def choose(batch: Batch) -> Batch:
             queries = torch.cat([*self.engine.in_pieces(self.engine.backbone.net, batch.pixels)])
@@ -97,6 +105,8 @@ class PoolMethod(Method):
             }
 
         Trainer(self.engine, self, settings).fit(loss, stage.images.augmented(), choose)
+        # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
+        self._start_rows(stage)
 
     def encoders(self) -> Mapping[str, Encoder]:
         return {"queries": PRETRAINED}
@@ -120,6 +130,17 @@ class PoolMethod(Method):
 
     def _choices(self, images: ImageSet) -> Tensor:
         return self.pool.nearest(self.encode(images).to(self.engine.device), self.trained_slots)
+
+    def _start_rows(self, stage: Stage) -> None:
+        def encode(images: ImageSet) -> Tensor:
+            choices = self._choices(images)
+
+            def prompted(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
+                return {"features": self.prompted(pixels, self.pool(choices[rows]))}
+
+            return self.engine.score(prompted, images)["features"]
+
+        self.settings.start_rows(self.head, stage.images, stage.known, encode)
 
     def _logits(self, pixels: Tensor, choices: Tensor) -> Tensor:
         return self.head(self.prompted(pixels, self.pool(choices)))

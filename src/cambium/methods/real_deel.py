@@ -8,14 +8,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
 from cambium.engine.loading import Batch
-from cambium.engine.optimising import Optimizer, Training
+from cambium.engine.optimising import Training
 from cambium.methods.der_dark import DarkReplay
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.correction import correct
 from cambium.parts.heads import CorrectedHead
 from cambium.parts.reservoir import Policy
@@ -27,10 +27,7 @@ class RealDEEL(DarkReplay):
 
     class Settings(DarkReplay.Settings):
         epochs: NonNegativeInt = 7
-        optimizer: Optimizer = "adam"
-        lr: PositiveFloat = 3e-5
         weight_decay: NonNegativeFloat = 1e-6
-        alpha: NonNegativeFloat = 1.2
         memory_size: PositiveInt = 6000
         memory: Policy = "balanced"
         patience: NonNegativeInt = 45
@@ -43,7 +40,12 @@ class RealDEEL(DarkReplay):
         """Adam's rate in them."""
 
     needs = DarkReplay.needs | {"boundaries", "plan"}
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 3.4e-4}
+    from_scratch: ClassVar[Mapping[str, Any]] = {
+        **AS_PUBLISHED,
+        "lr": 3.4e-4,
+        "alpha": 1.2,
+        "least_crop": None,
+    }
     settings: Settings
     head: CorrectedHead
 
@@ -68,17 +70,12 @@ class RealDEEL(DarkReplay):
     def _calibrate(self) -> None:
         """The net is frozen, so each stored image goes through it once."""
         settings, device = self.settings, self.engine.device
-        stored = self.memory.at(torch.arange(len(self.memory)))
-        parts = (
-            self.engine.view.normalise(part.to(device))
-            for part in stored["pixels"].split(settings.batch_size)
-        )
-        logits = torch.cat([self.scores_now(pixels)["head"] for pixels in parts])
+        labels = self.memory.tensors["labels"][: len(self.memory)]
         training = Training(
             epochs=settings.calibration_epochs,
             batch_size=settings.batch_size,
             optimizer="adam",
             lr=settings.calibration_lr,
         )
-        batch = Batch(logits, stored["labels"].to(device))
+        batch = Batch(self.stored_logits(), labels.to(device))
         correct(self.engine, self.head, batch, training, "calibrate", per_class=True)

@@ -11,13 +11,14 @@ from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.network import NetMethod
+from cambium.methods.tuning import Tuning
 from cambium.parts.exemplars import Budget, Exemplars
 
 
 class RehearsalMethod(Method):
     """Its `head` reads the features of all its encoders side by side."""
 
-    class Settings(Budget, StagedTraining, Method.Settings):
+    class Settings(Budget, Tuning, StagedTraining, Method.Settings):
         lr: PositiveFloat = 1e-3
         weight_decay: NonNegativeFloat = 2e-4
         first_weight_decay: NonNegativeFloat | None = 5e-4

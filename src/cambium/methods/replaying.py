@@ -9,7 +9,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from cambium.data.stage import Stage
+from cambium.data.images import ImageSet
+from cambium.data.stage import Layout, Stage
 from cambium.data.transfers import to_device
 from cambium.engine.accumulating import Loss, Named
 from cambium.engine.core import Engine
@@ -17,6 +18,8 @@ from cambium.engine.loading import Batch
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Need, StreamMethod
 from cambium.methods.network import NetMethod
+from cambium.methods.tuning import AS_PUBLISHED
+from cambium.parts.imprinting import Head, imprint
 from cambium.parts.reservoir import Policy, Reservoir
 
 
@@ -36,13 +39,44 @@ class ReplayMethod(NetMethod, StreamMethod):
         """Images in a batch from the memory; by default `batch_size`."""
 
     needs = frozenset[Need]({"stored-images"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {"lr": 0.03, "momentum": 0}
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.03, "momentum": 0}
     settings: Settings
 
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
         self.memory = Reservoir(settings.memory_size, settings.memory)
         self.updates = Trainer(engine, self, settings, "stream", self.optimiser)
+        self._unstarted: set[int] = set()  # the classes whose rows still wait for their means
+        # Loading grows the head again, but the saved rows have all been started.
+        self.register_load_state_dict_post_hook(_forget_unstarted)  # type: ignore[no-untyped-call]
+
+    def grow(self, layout: Layout) -> None:
+        super().grow(layout)
+        if self.settings.head_start == "means" and isinstance(self.head, Head):
+            self._unstarted.update(layout.new)
+
+    def start_rows(self, images: ImageSet, known: int) -> None:
+        super().start_rows(images, known)
+        new = [label for label in images.present if label >= known]
+        if self.starts_at_means and new:
+            self.rows_started(new)
+
+    def start_rows_from(self, batch: Batch) -> None:
+        """Start the rows of classes that the stream shows for the first time, from this batch."""
+        if not self._unstarted:
+            return
+        labels = batch.labels.cpu().numpy()
+        new = np.flatnonzero(np.isin(labels, list(self._unstarted)))
+        if not len(new):
+            return
+        features = torch.cat([*self.engine.in_pieces(self.net, batch.pixels[new])])
+        started = [label for label in range(self.totals[-1]) if label not in self._unstarted]
+        imprint(self.head, features, labels[new], old=started)
+        self.rows_started(np.unique(labels[new]).tolist())
+
+    def rows_started(self, classes: list[int]) -> None:
+        """Note that the rows of these classes have been set to their means."""
+        self._unstarted.difference_update(classes)
 
     def learn(self, stage: Stage) -> None:
         self.updates = self.trainer(stage, "stream")
@@ -69,7 +103,11 @@ class ReplayMethod(NetMethod, StreamMethod):
         parts = [self.items(batch), *recalled]
         pixels, labels = (torch.cat([part[key] for part in parts]) for key in ("pixels", "labels"))
         weights = _part_weights(tuple(part["labels"].shape[0] for part in parts), pixels.device)
-        return Batch(self.engine.augmented(pixels, rng), labels, extras={"parts": weights})
+        return Batch(self.augmented(pixels, rng), labels, extras={"parts": weights})
+
+    def augmented(self, decoded: Tensor, rng: np.random.Generator) -> Tensor:
+        """The net's input in training, from the bytes of the clean view."""
+        return self.engine.augmented(decoded, rng)
 
     def items(self, batch: Batch) -> Named:
         """The batch as the memory holds it."""
@@ -77,11 +115,24 @@ class ReplayMethod(NetMethod, StreamMethod):
             raise ValueError("A stream's batch must be under the clean view.")
         return {"pixels": batch.decoded, "labels": batch.labels}
 
+    def stored_logits(self) -> Tensor:
+        """The logits that the net now gives each image in the memory, in the memory's order."""
+        pixels = self.memory.tensors["pixels"][: len(self.memory)]
+        logits = []
+        for part in pixels.split(self.settings.batch_size):
+            normalised = self.engine.view.normalise(part.to(self.engine.device))
+            logits.append(self.scores_now(normalised)["head"])
+        return torch.cat(logits)
+
     def step(self, loss: Loss, batch: Batch) -> Named:
         """One update. Returns the loss's terms and outputs."""
         gradients = self.updates.gradients(loss, batch)
         self.updates.apply(gradients)
         return gradients.terms | gradients.outputs
+
+
+def _forget_unstarted(method: ReplayMethod, incompatible_keys: object) -> None:
+    method._unstarted.clear()
 
 
 @lru_cache(64)

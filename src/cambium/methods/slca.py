@@ -13,6 +13,7 @@ from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
 from cambium.methods.aligning import AlignedMethod
 from cambium.methods.registry import register
+from cambium.methods.tuning import AS_PUBLISHED
 
 
 @register("slca")
@@ -30,7 +31,7 @@ class SLCA(AlignedMethod):
         logit_norm: PositiveFloat | None = 0.1
 
     needs = AlignedMethod.needs - {"vit"}
-    from_scratch: ClassVar[Mapping[str, Any]] = {"net_lr_scale": 1.0}
+    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "net_lr_scale": 1.0}
 
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 from torch.nn import functional as F
@@ -15,14 +13,13 @@ from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets.backbone import Backbone
 from cambium.parts.adaptations import Adapters, AdapterShape, ScalesAndShifts, VisualPrompts
-from cambium.parts.exemplars import class_centres, rows_by_class
 from cambium.parts.heads import CosineHead, LinearHead, torch_default
+from cambium.parts.imprinting import LOGIT_SCALE, first_of_each_class, imprint
 from cambium.parts.low_rank import LowRankUpdates
 
 Kind = Literal["none", "adapter", "ssf", "vpt-shallow", "vpt-deep", "lora", "mlp-lora", "finetune"]
 TuningHead = Literal["cosine", "linear", "means"]
 
-MEANS_SCALE = 16.0
 IMAGES_FOR_A_MEAN = 20
 
 
@@ -79,9 +76,7 @@ def _head(engine: Engine, kind: TuningHead, stage: Stage) -> nn.Module:
         return LinearHead(width, stage.total, torch_default)
     if kind == "cosine":
         return CosineHead(width, stage.total)
-    groups = rows_by_class(stage.images.labels)
-    some = stage.images.subset(np.concatenate([rows[:IMAGES_FOR_A_MEAN] for rows in groups]))
-    head = CosineHead(width, stage.total, MEANS_SCALE, fixed=True)
-    with torch.no_grad():
-        head.weight.copy_(class_centres(engine.features(some), some.labels, stage.total))
+    sample = first_of_each_class(stage.images, IMAGES_FOR_A_MEAN)
+    head = CosineHead(width, stage.total, LOGIT_SCALE, fixed=True)
+    imprint(head, engine.features(sample), sample.labels, old=[])
     return head

@@ -10,6 +10,8 @@ import torch
 from cambium.errors import CambiumError, suggestion
 from cambium.experiments.pilot import paper, recent
 from cambium.experiments.pilot.keys import Config
+from cambium.methods import registry
+from cambium.methods.tuning import AS_PUBLISHED, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +43,13 @@ def translate(values: Mapping[str, Any], choose_device: bool = True) -> dict[str
         raise CambiumError(" ".join(f"Unknown key {k!r}.{suggestion(k, KEYS)}" for k in unknown))
     method = METHODS[name]
     suffix = method.suffix if isinstance(method.suffix, str) else method.suffix(config)
+    ours = method.name if isinstance(method.name, str) else method.name(config)
+    settings = {key: value for part in method.parts for key, value in part(config).items()}
+    if issubclass(registry.by_name(ours).Settings, Tuning):
+        settings.update(AS_PUBLISHED)
     options = {
-        "method": method.name if isinstance(method.name, str) else method.name(config),
-        "settings": {key: value for part in method.parts for key, value in part(config).items()},
+        "method": ours,
+        "settings": settings,
         "data": "named:" + config.choice("dataset", DATASETS),
         "backbone": _backbone(str(config["backbone_type"]), name, suffix),
         "preprocess": method.views.get(config["dataset"].lower(), "pilot"),

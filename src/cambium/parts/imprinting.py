@@ -1,0 +1,50 @@
+"""Weight imprinting: a new class's row of the head starts at the mean of its features.
+
+Qi, Brown and Lowe, "Low-Shot Learning with Imprinted Weights", arXiv 1712.07136. Training then
+starts from the nearest-mean classifier. A random row needs hundreds of updates to get that far,
+and its large early gradients damage a pre-trained net.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cambium.data.images import ImageSet
+from cambium.parts.exemplars import class_centres, rows_by_class
+from cambium.parts.heads import CosineHead, LinearHead
+
+LOGIT_SCALE = 16.0  # the first logits are about this times the cosine to each class's mean
+
+Head = LinearHead | CosineHead
+
+
+def first_of_each_class(images: ImageSet, count: int, start: int = 0) -> ImageSet:
+    """Return the first `count` images of each class whose label is at least `start`."""
+    groups = [rows[:count] for rows in rows_by_class(images.labels)]
+    chosen = np.concatenate(groups)
+    return images.subset(chosen[images.labels[chosen] >= start])
+
+
+@torch.no_grad()
+def imprint(head: Head, features: Tensor, labels: np.ndarray, old: Sequence[int]) -> None:
+    """Point the rows of the classes in `labels` at their mean features.
+
+    They get the mean length and bias of the `old` rows, so that neither side is favoured.
+    If there are no old rows, the head is scaled to `LOGIT_SCALE`, unless its scale is fixed.
+    """
+    classes = np.unique(labels).tolist()
+    old = list(old)
+    if old:
+        length = float(head.weight[old].norm(dim=1).mean())
+    elif isinstance(head, LinearHead):
+        length = LOGIT_SCALE / float(features.norm(dim=1).mean())
+    else:
+        length = 1.0
+        if head.scale.requires_grad:
+            head.scale.fill_(LOGIT_SCALE)
+    centres = class_centres(features.float().cpu(), labels, len(head.weight))
+    head.weight[classes] = length * centres[classes].to(head.weight)
+    if isinstance(head, LinearHead):
+        head.bias[classes] = head.bias[old].mean() if old else 0.0
