@@ -8,7 +8,16 @@ from typing import Any
 
 
 class CambiumError(Exception):
-    """A request that cannot be met. The command line prints the message and no traceback."""
+    """A request that cannot be met. The command line prints the message and no traceback.
+
+    Example:
+        ```python
+        try:
+            model.learn("photos")
+        except cambium.CambiumError as error:
+            print(error)
+        ```
+    """
 
 
 class UnsuitableError(CambiumError):
@@ -16,7 +25,16 @@ class UnsuitableError(CambiumError):
 
 
 class RejectedError(CambiumError):
-    """An update failed its check, and was not saved. `report` says what it would have changed."""
+    """An update failed its check, and was not saved. `report` says what it would have changed.
+
+    Example:
+        ```python
+        try:
+            cambium.learn("shop", "delivery", check="checks", max_drop=10)
+        except cambium.RejectedError as error:
+            print(error.report.check.losses)
+        ```
+    """
 
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
@@ -24,7 +42,7 @@ class RejectedError(CambiumError):
 
 
 class DamagedError(CambiumError):
-    """`path` is a file of a model that is missing, or not as it was written."""
+    """A file of a model, `path`, is missing or not as it was written."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -38,7 +56,7 @@ class DamagedError(CambiumError):
 
 
 class UnreadableImagesError(CambiumError):
-    """`faults` has one line per image: its name and what is wrong with it."""
+    """Some images cannot be read. `faults` has a line on each: its name and what is wrong."""
 
     def __init__(self, faults: Sequence[str]) -> None:
         super().__init__(faults)
@@ -54,7 +72,7 @@ class UnreadableImagesError(CambiumError):
 
 @contextmanager
 def needs_extra(job: str, extra: str) -> Iterator[None]:
-    """Around the imports of an optional dependency."""
+    """Turn a failed import of an optional dependency into the command that installs it."""
     try:
         yield
     except ImportError as error:
@@ -62,13 +80,13 @@ def needs_extra(job: str, extra: str) -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence offering the known words closest to `word`; empty if none is close."""
+    """Return a sentence that offers the known words closest to `word`, if any is close."""
     close = difflib.get_close_matches(word, list(known), n=2, cutoff=cutoff)
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
 def some(items: Sequence[str], limit: int = 5) -> str:
-    """The first few items, and how many were left out."""
+    """List the first few items, and say how many were left out."""
     rest = f" and {len(items) - limit} more" if len(items) > limit else ""
     return ", ".join(items[:limit]) + rest
 
@@ -78,5 +96,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A name must not move the cursor or recolour the terminal."""
+    """Escape the characters that would move the cursor or recolour the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -15,7 +15,7 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 @contextmanager
 def bar(description: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar. Bars nest."""
+    """Yield a function that advances the bar. Bars nest."""
     if not shown:
         yield lambda count: None
     elif console.is_terminal or console.is_jupyter:

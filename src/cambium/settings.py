@@ -21,7 +21,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], owner: str) -> Self:
-        """Validates what a user gave to `owner`, naming every fault."""
+        """Validate what a user gave to `owner`, naming every fault."""
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -30,7 +30,7 @@ class Settings(BaseModel):
 
     @classmethod
     def describe(cls, name: str) -> str:
-        """A subclass that changes only a default keeps the inherited description."""
+        """Return a field's description, which a subclass that changes only its default inherits."""
         declared = (getattr(parent, "model_fields", {}).get(name) for parent in cls.__mro__)
         return next((field.description for field in declared if field and field.description), "")
 

@@ -155,3 +155,11 @@ def test_a_ledger_in_blocks_behaves_as_a_list(seed):
         book.features(rows)[:, 0].tolist() == book.labels[rows].tolist() == [kept[r] for r in rows]
     )
     assert book.rows_of([key(kept[-1]), key(255)]) == {kept[-1].to_bytes(16): [len(kept) - 1]}
+
+
+def test_another_spelling_of_a_known_number_is_no_new_class_unless_asked():
+    model, images = learnt(digits([7])), [source.open() for source in digits([1]).sources]
+    for spelling in ("007", "7.0"):
+        with pytest.raises(CambiumError, match="the same number"):
+            model.learn(images, [spelling] * 10)
+    assert model.learn(images, ["007"] * 10, literal_labels=True).new_classes == ["007"]

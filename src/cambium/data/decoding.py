@@ -29,6 +29,7 @@ EXTENSIONS = frozenset(
 )
 HEIF_START = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)
 RAW_HEADER = re.compile(rb"P([56])\s([1-9]\d{0,5})\s([1-9]\d{0,5})\s(255|65535)\n")
+APPLIED_METADATA = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "icc_profile")
 UPRIGHTING = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -160,7 +161,8 @@ def decode(
     """Turns the bytes of a file into an upright RGB image; see `Photo.read` and `Photo.rgb`."""
     with _failures_explained(content):
         image = Photo.read(content, least_side).rgb(pixel_range, colour_profiles)
-    image.info.clear()  # its orientation and profile must not be applied a second time
+    for key in APPLIED_METADATA:  # it must not be applied a second time
+        image.info.pop(key, None)
     return image
 
 

@@ -64,10 +64,12 @@ def read(
         splits = as_splits(reading, name, choices, purpose)
     else:
         require_options_apply(reading, name, choices)
-        if not choices.literal_labels:
-            names.require_one_spelling(splits.train.classes)
         if splits.test is not None and purpose == "learn":
             reading.leave_out(len(splits.test), "photo", "for testing")
+    if not choices.literal_labels:
+        names.require_one_spelling(
+            splits.train.classes, known_classes if purpose == "learn" else ()
+        )
     if shown:
         line = printable(describe(reading, name, splits, purpose)).replace("\n", "\\n")
         console.print(line, soft_wrap=True)

@@ -108,4 +108,4 @@ class CrossValidatable(Removable, Protocol):
         """Return the mean feature of each of these classes."""
 
     def score(self, features: Tensor) -> Tensor:
-        """As `Head.score`."""
+        """Return the scores of features, as `Head.score` does."""

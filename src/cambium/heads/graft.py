@@ -126,7 +126,10 @@ def _only(classes: Tensor) -> Tensor:
 
 
 def _own_cosine(means: Tensor, counts: Tensor, variance: float) -> float:
-    """Of a new photo to its class's mean: s / √((s + v) ‖μ‖²), where s = ‖μ‖² - v / n."""
+    """Return a new photo's usual cosine to its class's mean.
+
+    That is s / √((s + v) ‖μ‖²), where s = ‖μ‖² - v / n.
+    """
     if not variance:
         return LONE_COSINE
     squared = means.square().sum(1)
@@ -142,7 +145,7 @@ def _other_cosine(means: Tensor, variance: float) -> float:
 
 
 def _usual_cosine(means: Tensor, covariance: Tensor, rows: Tensor) -> float:
-    """Of the new classes' photos to the nearest of `rows`, if the classes are Gaussian."""
+    """Return the new classes' mean cosine to the nearest of `rows`, if they are Gaussian."""
     draws = torch.randn(DRAWS, len(covariance), generator=torch.Generator().manual_seed(0))
     factor = torch.linalg.cholesky(shrunk(covariance, 1e-3)).float() * bool(covariance.any())
     offsets, centres = torch.cat([draws, -draws]) @ factor.T @ rows.T, means @ rows.T

@@ -60,7 +60,7 @@ class RandomFeatures(nn.Module):
             yield self(block.to(self.matrix.device)).to(features.device)
 
     def through(self, features: Tensor, weight: Tensor) -> Tensor:
-        """h @ weight, without all of h at once."""
+        """Return h @ weight, without holding all of h at once."""
         return torch.cat([onednn.product(h, weight) for h in self.in_blocks(features)])
 
 
@@ -115,12 +115,12 @@ class RidgeSums(VariableState):
             rows = rows[len(h) :]
 
     def solve(self, ridge: float) -> Tensor:
-        """(width, classes) in float32: (G + λI)⁻¹ HᵀY."""
+        """Return the weights (G + λI)⁻¹ HᵀY, as (width, classes) in float32."""
         return _solve(self.tensors["gram"], ridge, self.tensors["sums"].T).float()
 
 
 def best_ridge(h: Tensor, labels: np.ndarray, fitted: int) -> float:
-    """Of `RIDGES`, the one with the least squared error on the rows after the first `fitted`.
+    """Return the λ of `RIDGES` with the least squared error on the rows after the `fitted` ones.
 
     With fewer rows than columns it solves for the rows' weights, which is the smaller system.
     It stops once a smaller λ no longer changes the solution.
@@ -143,7 +143,7 @@ def best_ridge(h: Tensor, labels: np.ndarray, fitted: int) -> float:
 
 
 def _add_products(upper: Tensor, x: Tensor, sign: int = 1) -> None:
-    """upper += sign x xᵀ. BLAS reads a C array as its transpose."""
+    """Add sign x xᵀ to the upper triangle. BLAS reads a C array as its transpose."""
     lying = x.T.is_contiguous()
     columns = x.numpy() if lying else x.numpy().T
     linalg.blas.dsyrk(sign, columns, 1, upper.numpy().T, trans=not lying, lower=1, overwrite_c=1)

@@ -48,7 +48,7 @@ class ClassStatistics(VariableState):
             self.revision += 1
 
     def add(self, features: Tensor, labels: np.ndarray, sign: int = 1) -> None:
-        """With a sign of -1, it takes away features that were added before."""
+        """Add features to their classes, or with a sign of -1 take them away again."""
         rows = torch.tensor(labels, dtype=torch.int64)
         with self._changing(rows.unique()):
             self.counts.index_add_(0, rows, torch.ones_like(rows), alpha=sign)
@@ -62,7 +62,7 @@ class ClassStatistics(VariableState):
                     self._add_products(x, sign)
 
     def absorb(self, other: "ClassStatistics", rows: Tensor) -> None:
-        """Adds another's classes to those at `rows`."""
+        """Add another's classes to those at `rows`."""
         with self._changing(rows.unique()):
             self.counts.index_add_(0, rows, other.counts)
             self.sums.index_add_(0, rows, other.sums)
@@ -72,7 +72,7 @@ class ClassStatistics(VariableState):
                 self._shift(other.counts, other.sums, 1)
 
     def select(self, rows: Tensor) -> None:
-        """Keeps these classes. What the others added to the covariance stays."""
+        """Keep only these classes. What the others added to the covariance stays."""
         self.tensors |= {"counts": self.counts[rows], "sums": self.sums[rows]}
         self.revision += 1
 
@@ -103,7 +103,7 @@ class ClassStatistics(VariableState):
 
     @contextmanager
     def _changing(self, rows: Tensor) -> Iterator[None]:
-        """Within the block, these classes' part of the scatter is Σxxᵀ, which simply adds."""
+        """Turn these classes' part of the scatter into Σxxᵀ, which simply adds, for the block."""
         self._shift(self.counts[rows], self.sums[rows], 1)
         yield
         self.sums[rows[self.counts[rows] == 0]] = 0
@@ -113,7 +113,7 @@ class ClassStatistics(VariableState):
         self.revision += 1
 
     def _shift(self, counts: Tensor, sums: Tensor, sign: int) -> None:
-        """Σxxᵀ = Σ(x - μ)(x - μ)ᵀ + n μμᵀ."""
+        """Add or subtract the means' share of Σxxᵀ = Σ(x - μ)(x - μ)ᵀ + n μμᵀ."""
         if self.pooled:
             roots = counts.clamp(min=1).double().sqrt()
             self._add_products(sums / roots[:, None], sign)
@@ -205,7 +205,7 @@ def oas_shrinkage(covariance: Tensor, samples: int) -> float:
 
 
 def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
-    """(1 - ρ) Σ + ρ (tr Σ / d) I; the identity if Σ is zero."""
+    """Return (1 - ρ) Σ + ρ (tr Σ / d) I, or the identity if Σ is zero."""
     variance = float(covariance.diagonal().mean())
     result = (1 - shrinkage) * covariance
     result.diagonal().add_(shrinkage * variance or 1)
@@ -213,7 +213,7 @@ def shrunk(covariance: Tensor, shrinkage: float) -> Tensor:
 
 
 def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Tensor, float]:
-    """W in float32, with W Wᵀ the shrunk covariance's inverse; and a new photo's variance under W.
+    """Return W, where W Wᵀ is the shrunk covariance's inverse, and a new photo's variance under W.
 
     The photos that W was fitted to vary by only t = tr(Wᵀ Σ W). Leaving one out, by Sherman and
     Morrison's formula, gives t / (1 - (1 - ρ) t / ν) for ν degrees of freedom.
@@ -231,7 +231,7 @@ def whitening(statistics: ClassStatistics, shrinkage: float | None) -> tuple[Ten
 
 
 def _inverse_factor(symmetric: Tensor) -> Tensor:
-    """L⁻¹ in float32, where L Lᵀ is the argument, which it may overwrite."""
+    """Return L⁻¹ in float32, where L Lᵀ is the argument, which it may overwrite."""
     if len(symmetric) < NUMPY_ROWS:
         return _inverse_of_lower(torch.linalg.cholesky(symmetric.mT).float())  # LAPACK's layout
     from scipy import linalg  # it works in place, which at this size repays its import
@@ -241,7 +241,7 @@ def _inverse_factor(symmetric: Tensor) -> Tensor:
 
 
 def _inverse_of_lower(factor: Tensor) -> Tensor:
-    """By halves, which leaves the zeros alone and most of the work to matrix products."""
+    """Invert a lower triangle by halves, which leaves most of the work to matrix products."""
     if len(factor) <= 128:
         return torch.linalg.solve_triangular(factor, torch.eye(len(factor)), upper=False)
     half, inverse = len(factor) // 2, torch.zeros(factor.shape)

@@ -44,7 +44,7 @@ class Calibration(BaseModel):
 
     @classmethod
     def pooled(cls, parts: Sequence[Calibration], basis: Basis = "carried over") -> Self:
-        """Returns one calibration for all the photos that the parts were fitted to."""
+        """Return one calibration for all the photos that the parts were fitted to."""
         measured = [part for part in parts if part.tops]
         if not measured:
             return cls()
@@ -57,12 +57,12 @@ class Calibration(BaseModel):
         )
 
     def probabilities(self, scores: Tensor) -> Tensor:
-        """Returns each class's probability. What a row lacks of 1 is that of no class at all."""
+        """Return each class's probability. What a row lacks of 1 is that of no class at all."""
         shares = (scores / self.temperature).softmax(1)
         return shares * self.familiarity(scores.amax(1, keepdim=True))
 
     def familiarity(self, best_scores: Tensor) -> Tensor:
-        """Returns 1 for best scores such as known photos have, and falls to 0 below them.
+        """Return 1 for best scores such as known photos have, and down to 0 below them.
 
         A softmax only compares classes, so it can be sure about a photo that is like none. The
         factor is a Gaussian tail that begins at half the known photos' median, or at their 5%
@@ -83,7 +83,7 @@ class Calibration(BaseModel):
         return max(defaults.FALSE_REJECTIONS, 1 / (len(self.tops) + 1))
 
     def threshold(self, false_rejections: float) -> float:
-        """The best score below which this share of new photos of known classes falls.
+        """Return the best score below which this share of new photos of known classes falls.
 
         A further photo is below the k-th of n with probability k / (n + 1).
         """
@@ -103,7 +103,7 @@ class Calibration(BaseModel):
 
 
 def _temperature(scores: Tensor, labels: np.ndarray) -> float:
-    """Minimises the cross-entropy, which is convex in 1 / T, by bisection on its slope.
+    """Minimise the cross-entropy, which is convex in 1 / T, by bisection on its slope.
 
     The targets are smoothed by half a photo, so a few photos without an error give no certainty.
     """

@@ -23,7 +23,7 @@ BLOCK_ROWS = 2048  # an update writes only the blocks that it changes
 
 
 def group_names(name: str) -> tuple[str, str]:
-    """Returns the names of the two groups of tensors that a ledger of this name is saved as."""
+    """Return the names of the two groups of tensors that a ledger of this name is saved as."""
     return name, f"{name}-labels"
 
 
@@ -78,7 +78,7 @@ class Ledger:
         return np.bincount(self.labels, minlength=classes)
 
     def rows_of(self, keys: Sequence[PhotoKey]) -> dict[bytes, list[int]]:
-        """Returns the rows of those of the photos that are listed, by the hash of their pixels.
+        """Return the rows of those of the photos that are listed, by the hash of their pixels.
 
         A photo can have several, since a benchmark never drops a copy.
         """
@@ -92,7 +92,7 @@ class Ledger:
         return dict(rows)
 
     def rows_without_pixel_hash(self) -> np.ndarray:
-        """Returns the rows whose two hashes are one: arrays, and files of an earlier format."""
+        """Return the rows whose two hashes are one: arrays, and files of an earlier format."""
         return np.flatnonzero(self.ranks == _ranks(self._file_ids))
 
     def keys_at(self, rows: np.ndarray | None = None) -> list[PhotoKey]:
@@ -132,7 +132,7 @@ class Ledger:
         )
 
     def merged_with(self, other: "Ledger", labels: np.ndarray) -> Self:
-        """Returns this ledger and the other's rows. `labels` renumbers the other's classes."""
+        """Return this ledger and the other's rows. `labels` renumbers the other's classes."""
         ledger = self
         for start in range(0, len(other), BLOCK_ROWS):
             rows = np.arange(start, min(start + BLOCK_ROWS, len(other)))
@@ -166,7 +166,7 @@ class Ledger:
         return np.setdiff1d(np.arange(len(self)), kept)
 
     def identified(self, keys: Iterable[PhotoKey]) -> Self:
-        """Adds the hash of their pixels to photos that are known by these files alone."""
+        """Add the hash of their pixels to photos that are known by these files alone."""
         pixels_of = {key.file: key.pixels for key in keys if key.file != key.pixels}
         candidates, blocks = self.rows_without_pixel_hash(), list(self.blocks)
         files = [key.file for key in self.keys_at(candidates)] if pixels_of else []
@@ -179,7 +179,7 @@ class Ledger:
         return replace(self, blocks=tuple(blocks), removed=removed)
 
     def keeping_classes(self, kept: np.ndarray) -> Self:
-        """Returns the rows of the classes where `kept` is true, numbered without the others."""
+        """Return the rows of the classes where `kept` is true, numbered without the others."""
         ledger = self.without(np.flatnonzero(~kept[self.labels]))
         return replace(ledger, labels=(kept.cumsum() - 1)[ledger.labels])
 

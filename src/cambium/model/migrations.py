@@ -84,7 +84,7 @@ def ledger_knowing(
 
 
 def _under_head(name: str) -> str:
-    """Before format 3, all but an adapted encoder's tensors could be the method's own."""
+    """Return a frozen method's tensor's present name: all but the encoder's are the head's."""
     if name.startswith(("adapted.", "head.")):
         return name
     return "head." + re.sub(r"^lift\.", "projection.", name)

@@ -571,8 +571,15 @@ class Model:
     def read(self, data: Any, purpose: Purpose, **read_options: Any) -> Splits:
         """List labelled data as this model reads it. The options are those of `ReadOptions`."""
         options = ReadOptions.parse(read_options, "Reading data")
-        shown = self.engine.progress
-        return read(data, None, options, remembered=self.read_options, purpose=purpose, shown=shown)
+        return read(
+            data,
+            None,
+            options,
+            remembered=self.read_options,
+            purpose=purpose,
+            shown=self.engine.progress,
+            known_classes=self.classes,
+        )
 
     def remember_reading(self, **read_options: Any) -> None:
         """Keep those fields of `ReadOptions` that are not None, for later data."""

@@ -100,7 +100,7 @@ class UpdatePlan:
         )
 
     def require_no_wholesale_relabelling(self, photos: Mapping[str, int]) -> None:
-        """Refuses moves that look like data which was read one folder too high.
+        """Refuse moves that look like data which was read one folder too high.
 
         `photos` counts the model's photos of each class. Such moves drop classes, and either
         relabel most of the model's photos or pour several classes into one.

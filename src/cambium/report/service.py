@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # `info` and `history` print without torch
     from cambium.service.check import Check
     from cambium.service.estimates import ClassReport, Effect
     from cambium.service.evaluate import Evaluation
-    from cambium.service.history import Entry
-    from cambium.service.update import Report
+    from cambium.service.history import HistoryEntry
+    from cambium.service.update import UpdateReport
 
 UNKNOWN = "(unknown)"
 OUTDATED = ", older than the last change"
@@ -36,7 +36,7 @@ def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
     return "\n".join("  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in cells)
 
 
-def update_report(report: Report) -> str:
+def update_report(report: UpdateReport) -> str:
     rows = [("Class", "Photos", "Recall (95% interval)", "Confused with", "")]
     parts = [
         _changes(report.update),
@@ -106,8 +106,8 @@ def evaluation_report(found: Evaluation) -> str:
     return "\n\n".join([table] * bool(rows) + [columns(totals, right=[1])])
 
 
-def history_table(entries: Sequence[Entry]) -> str:
-    def row(entry: Entry) -> tuple[object, ...]:
+def history_table(entries: Sequence[HistoryEntry]) -> str:
+    def row(entry: HistoryEntry) -> tuple[object, ...]:
         if entry.time is None:
             return entry.version, "", "", "", entry.note
         time = f"{entry.time.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -44,7 +44,7 @@ class Check:
     """Every old class that loses: those that fail first, and then the worst first."""
 
     def reason(self, max_drop: float) -> str:
-        """Says in a sentence why the check failed."""
+        """Say in a sentence why the check failed."""
         allowed = f"by more than the {max_drop:g} points that --max-drop allows"
         if failed := [str(loss) for loss in self.losses if not loss.passed]:
             return f"Recall would fall {allowed}: {some(failed)}."
@@ -94,7 +94,7 @@ class Checker:
 def class_losses(
     classes: list[str], labels: np.ndarray, before: np.ndarray, after: np.ndarray, max_drop: float
 ) -> list[ClassLoss]:
-    """Lists the classes that lose. `before` and `after` are true for the photos that are right.
+    """List the classes that lose. `before` and `after` are true for the photos that are right.
 
     One photo of six is 17 points, so a class fails only if chance does not explain its loss. A
     harmless update flips photos both ways, so the share that turns right estimates how many turn
@@ -115,7 +115,7 @@ def class_losses(
 
 
 def _binomial_tail(least: int, trials: int, rate: float) -> float:
-    """Returns the probability of at least so many successes."""
+    """Return the probability of at least so many successes."""
     from scipy.special import bdtrc  # imported late, since most updates do not need it
 
     return float(bdtrc(least - 1, trials, rate))

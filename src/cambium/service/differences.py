@@ -15,7 +15,7 @@ from cambium.nets.description import Description
 
 
 def between(first: Model, second: Model) -> list[str]:
-    """The differences that make their features or their sums incomparable."""
+    """Return the differences that make their features or their sums incomparable."""
     if first.method.name != second.method.name:
         return [f"method ({first.method.name} and {second.method.name})"]
     one, other = first.engine, second.engine
@@ -30,10 +30,10 @@ def between(first: Model, second: Model) -> list[str]:
 
 
 def from_import(model: Model, imported: Model) -> list[str]:
-    """Beside what `between` finds, outputs of the classifier that now have another label."""
+    """Return what `between` does, or the classifier's outputs that now have another label."""
     ours, theirs = model.method.feature_head, imported.method.feature_head
-    if (found := between(model, imported)) or not isinstance(ours, GraftHead):
-        return found
+    if (different := between(model, imported)) or not isinstance(ours, GraftHead):
+        return different
     assert isinstance(theirs, GraftHead)
     rows = dict(zip(map(names.key, model.classes), ours.trained.tensors["weight"], strict=True))
 
@@ -47,16 +47,20 @@ def from_import(model: Model, imported: Model) -> list[str]:
 
 
 def from_request(model: Model, options: ModelOptions, plan: tuple[int, int] | None) -> list[str]:
-    """Only the options that were given count: the others are the model's own."""
-    engine, given, own = model.engine, options.model_fields_set, model.engine.backbone.description
-    name = options.backbone if "backbone" in given else own.architecture.name
-    if name not in (own.architecture.name, own.hub_name) or (options.weights and not own.hub_name):
-        asked = Backbone.open(name, options.weights, own.size).description
-        if found := _backbones(own, asked):
-            return found
+    """Return where the given options differ from the model. The others are the model's own."""
+    engine = model.engine
+    given = options.model_fields_set
+    backbone = engine.backbone.description
+    name = options.backbone if "backbone" in given else backbone.architecture.name
+    if name not in (backbone.architecture.name, backbone.hub_name) or (
+        options.weights and not backbone.hub_name
+    ):
+        asked = Backbone.open(name, options.weights, backbone.size).description
+        if different := _backbones(backbone, asked):
+            return different
     view = engine.view
     if options.preprocess:
-        view = options.view_for(own.architecture.view, "backbone").at_size(own.size)
+        view = options.view_for(backbone.architecture.view, "backbone").at_size(backbone.size)
     view = options.adjusted(view).completed_by(engine.view)
     settings = model.method.settings
     wanted = settings.parse(settings.model_dump() | options.settings, model.method.name)

@@ -21,7 +21,7 @@ OLD_PER_CHANGED = 30  # the old classes most like a changed one are the ones tha
 
 @dataclass(frozen=True)
 class Recall:
-    """In percent, with Wilson's 95% interval."""
+    """A class's recall in percent, with Wilson's 95% interval."""
 
     value: float
     low: float
@@ -38,6 +38,8 @@ class Recall:
 
 @dataclass(frozen=True)
 class ClassReport:
+    """A class that an update has added or given photos, and how well it is recognised."""
+
     name: str
     is_new: bool
     added: int
@@ -77,14 +79,16 @@ class Snapshot:
 
 
 class Estimates:
-    """`gaps` has a sentence on everything that cannot be estimated."""
+    """Cross-validates an update. `gaps` has a sentence on everything that cannot be estimated."""
 
     def __init__(self, before: Snapshot, model: Model, update: Update) -> None:
-        self._model, self._labels = model, {name: c for c, name in enumerate(model.classes)}
+        self._model = model
+        self._labels = {name: label for label, name in enumerate(model.classes)}
         self._testable = cross_validation.testable(model.ledger, len(model.classes))
         self.gaps: list[str] = []
         self.effect: Effect | None = None
-        changed, answers = [self._labels[name] for name in update.added], {}
+        changed = [self._labels[name] for name in update.added]
+        answers = {}
         if (head := _cross_validatable_head(model)) is None:
             self.gaps.append(
                 f"Recall and the effect on old classes: {model.method.name} would have to learn "
@@ -105,19 +109,15 @@ class Estimates:
         tested = [label for label in changed if self._testable[label]]
         answers: dict[int, Counter[int]] = {}
         listed = self._model.fully_listed()
-        if twinned := [self._model.classes[label] for label in tested if not listed[label]]:
-            self.gaps.append(f"Recall of {some(twinned)}: the ledger lacks some of their photos.")
+        if unlisted := [self._model.classes[label] for label in tested if not listed[label]]:
+            self.gaps.append(f"Recall of {some(unlisted)}: the ledger lacks some of their photos.")
             tested = [label for label in tested if listed[label]]
         if lone := [self._model.classes[c] for c in changed if not self._testable[c]]:
             self.gaps.append(f"Recall of {some(lone)}: that takes at least two photos.")
         for start in range(0, len(tested), cross_validation.MOST_CLASSES):
             group = tested[start : start + cross_validation.MOST_CLASSES]
-            answers |= _held_out_answers(
-                head,
-                self._model.ledger,
-                group,
-                cross_validation.candidate_classes(head, group, len(self._labels)),
-            )
+            candidates = cross_validation.candidate_classes(head, group, len(self._labels))
+            answers |= _held_out_answers(head, self._model.ledger, group, candidates)
         return answers
 
     def _report(
@@ -136,7 +136,8 @@ class Estimates:
     def _effect(
         self, before: Snapshot, head: CrossValidatable, changed: list[int], update: Update
     ) -> Effect | None:
-        names, touched = self._model.classes, {*update.added, *(m.old for m in update.relabelled)}
+        names = self._model.classes
+        touched = {*update.added, *(move.old for move in update.relabelled)}
         untouched = [self._labels[name] for name in before.classes if name not in touched]
         if mixed := [name for name in before.classes if name in touched and name in self._labels]:
             self.gaps.append(
@@ -161,9 +162,8 @@ class Estimates:
             *changed[: cross_validation.ALL_CANDIDATES],
         ]
         formerly = {name: label for label, name in enumerate(before.classes)}
-        former_candidates = {names[label] for label in candidates}.union(
-            update.emptied
-        ) & formerly.keys()
+        candidate_names = {*(names[label] for label in candidates), *update.emptied}
+        former_candidates = candidate_names & formerly.keys()
         then = _held_out_answers(
             before.head,
             before.ledger,
@@ -192,10 +192,8 @@ def _cross_validatable_head(model: Model) -> CrossValidatable | None:
 def _held_out_answers(
     head: CrossValidatable, ledger: Ledger, classes: list[int], candidates: list[int]
 ) -> dict[int, Counter[int]]:
-    """For each class, how often each label was predicted for its photos."""
+    """Return, for each class, how often each label was predicted for its photos."""
     validator = cross_validation.CrossValidator(head, ledger, classes, candidates)
-    truth, predicted = (
-        validator.columns[validator.labels],
-        validator.columns[validator.scores().argmax(1).numpy()],
-    )
+    truth = validator.columns[validator.labels]
+    predicted = validator.columns[validator.scores().argmax(1).numpy()]
     return {label: Counter(predicted[truth == label].tolist()) for label in classes}

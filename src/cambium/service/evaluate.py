@@ -1,4 +1,4 @@
-"""A model against labelled photos that it has not learnt."""
+"""Measuring and calibrating a model on labelled photos that it has not learnt."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from cambium.model.model import Model
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Percentages. Accuracy is that of the best class, on the photos of known classes."""
+    """How well a model does, in percent. Accuracy counts the photos of known classes only."""
 
     accuracy: float | None
     per_class: dict[str, float]
@@ -35,7 +35,7 @@ class Evaluation:
 
 
 class Holdout:
-    """Readable photos: the test split of data that has one, and otherwise all of it."""
+    """The readable photos of the data's test split, or of all the data if it has none."""
 
     def __init__(
         self, model: Model, data: Any, skip_unreadable: bool = False, **read_options: Any
@@ -45,7 +45,7 @@ class Holdout:
         duplicates.under_several_labels(self.images)
 
     def truth(self, model: Model) -> np.ndarray:
-        """Each photo's label in the model, former names included; -1 for a class that it lacks."""
+        """Return each photo's label in the model, by its name or a former one, or else -1."""
         labels = {names.key(name): label for label, name in enumerate(model.classes)}
         former = {old: labels.get(names.key(new), -1) for old, new in model.retired.renamed.items()}
         labels = former | labels
@@ -53,19 +53,22 @@ class Holdout:
         return of_class[self.images.labels]
 
     def learnt(self, model: Model) -> np.ndarray:
-        """True for each photo that the model has learnt under this very class."""
+        """Return a mask of the photos that the model has learnt under this very class."""
         keys = model.keys_of(self.images)
         rows, labels = model.ledger.rows_of(keys), model.ledger.labels
         pairs = zip(keys, self.truth(model), strict=True)
         return np.array([label in labels[rows.get(key.pixels, [])] for key, label in pairs])
 
     def right(self, model: Model) -> np.ndarray:
+        """Return a mask of the photos that the model names rightly."""
         if not model.classes:
             return np.zeros(len(self.images), bool)
         return _Answers(model, self.images).best == self.truth(model)
 
 
 class _Answers:
+    """Each image's best score, best class and confidence."""
+
     def __init__(self, model: Model, images: ImageSet) -> None:
         parts = [
             (*scores.max(1), model.calibration.probabilities(scores).amax(1))
@@ -83,17 +86,31 @@ def evaluate(
     skip_unreadable: bool = False,
     **read_options: Any,
 ) -> Evaluation:
-    """Measures a model on labelled photos; of data with splits, on the test split.
+    """Measure a model on labelled photos; of data with splits, on the test split.
 
-    `data` and the `read_options` are as for `Model.learn`, and `unknown` as for `Model.predict`.
+    Args:
+        model: The model.
+        data: Labelled photos, as for `Model.learn`.
+        labels: One class for each image, if `data` is images alone.
+        unknown: A false-rejection rate, at which to measure the answer "unknown" too.
+        skip_unreadable: Leave out images that cannot be read, instead of failing.
+        **read_options: Fields of `ReadOptions`.
+
+    Returns:
+        The accuracy in all and for each class, the confusions and the calibration error.
+
+    Example:
+        ```python
+        print(cambium.evaluate(model, "checks").per_class)
+        ```
     """
-    least = None if unknown is None else model.calibration.threshold(unknown)
+    threshold = None if unknown is None else model.calibration.threshold(unknown)
     holdout = Holdout(
         model, data if labels is None else (data, labels), skip_unreadable, **read_options
     )
     images, truth = holdout.images, holdout.truth(model)
     known = truth >= 0
-    if not known.any() and least is None:
+    if not known.any() and threshold is None:
         raise CambiumError(f"The model has none of the data's classes: {some(images.classes)}.")
     answers = _Answers(model, images)
     right = (answers.best == truth)[known]
@@ -109,8 +126,12 @@ def evaluate(
         photos={model.classes[label]: count for label, count in photos.items()},
         confusions=confusions,
         calibration_error=metrics.calibration_error(answers.confidences[known], right),
-        false_rejections=None if least is None else metrics.percent(answers.tops[known] < least),
-        false_acceptances=None if least is None else metrics.percent(answers.tops[~known] >= least),
+        false_rejections=None
+        if threshold is None
+        else metrics.percent(answers.tops[known] < threshold),
+        false_acceptances=None
+        if threshold is None
+        else metrics.percent(answers.tops[~known] >= threshold),
         never_learnt=dict(Counter(images.classes[label] for label in images.labels[~known])),
         already_learnt=int(holdout.learnt(model).sum()),
     )
@@ -124,10 +145,26 @@ def calibrate(
     skip_unreadable: bool = False,
     **read_options: Any,
 ) -> int:
-    """Fits the confidence and the unknown threshold to held-out photos, and returns their number.
+    """Fit a model's confidences and its unknown threshold to held-out photos.
 
-    It uses the photos of known classes that the model has not learnt. A method whose state is sums
-    stores their features, and is calibrated on them again whenever it changes.
+    A frozen method stores their features, and is calibrated on them again whenever it changes.
+
+    Args:
+        model: The model, which is changed but not saved.
+        data: Labelled photos, as for `evaluate`. Those that the model has learnt, or whose class
+            it lacks, are left out.
+        labels: One class for each image, if `data` is images alone.
+        skip_unreadable: Leave out images that cannot be read, instead of failing.
+        **read_options: Fields of `ReadOptions`.
+
+    Returns:
+        The number of photos that were used.
+
+    Example:
+        ```python
+        with cambium.editing("shop", "calibrated") as model:
+            cambium.calibrate(model, "checks")
+        ```
     """
     data = data if labels is None else (data, labels)
     holdout = Holdout(model, data, skip_unreadable, **read_options)

@@ -37,10 +37,21 @@ def export(
     unknown: float | None = None,
     overwrite: bool = False,
 ) -> float | None:
-    """Writes the file once ONNX Runtime agrees with the model on a test image.
+    """Write a model as one ONNX file, once ONNX Runtime agrees with it on a test image.
 
-    `unknown` is the false-rejection rate, by default 5% if the model has the photos for that.
-    It returns the rate that the file has.
+    Args:
+        model: The model.
+        file: The file to write.
+        unknown: The false-rejection rate of its output `unknown`; by default as in `predict`.
+        overwrite: Replace a file of that name.
+
+    Returns:
+        The rate that the file has, or None if the model is not calibrated.
+
+    Example:
+        ```python
+        cambium.export(model, "till.onnx")
+        ```
     """
     path = Path(file)
     if path.is_dir() or (path.exists() and not overwrite):
@@ -51,8 +62,9 @@ def export(
         raise CambiumError("The model has not learnt any class yet.")
     if unknown is None:
         unknown = model.calibration.default_rate
-    least = -np.inf if unknown is None else model.calibration.threshold(unknown)
-    view, net = model.engine.view, _Whole(model, least).eval()
+    threshold = -np.inf if unknown is None else model.calibration.threshold(unknown)
+    view = model.engine.view
+    net = _ExportedNet(model, threshold).eval()
     preparing = view_graph(view)
     if sum(tensor.nbytes for tensor in net.state_dict().values()) > MAX_BYTES:
         raise CambiumError("The model is larger than the 2 GB that one ONNX file can hold.")
@@ -68,25 +80,25 @@ def export(
     onnx.helper.set_model_props(exported, properties)
     content = exported.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (found,) = session.run(["probabilities"], {"image": np.array(image)})
-    if not np.abs(found - expected).max() <= TOLERANCE:
+    (probabilities,) = session.run(["probabilities"], {"image": np.array(image)})
+    if not np.abs(probabilities - expected).max() <= TOLERANCE:
         raise CambiumError("ONNX Runtime does not give the model's answer, so nothing was written.")
     write_atomically(path, content)
     return unknown
 
 
-class _Whole(nn.Module):
-    """From one image's normalised pixels to `OUTPUTS`."""
+class _ExportedNet(nn.Module):
+    """The net that is traced: from one image's normalised pixels to `OUTPUTS`."""
 
-    def __init__(self, model: Model, least: float) -> None:
+    def __init__(self, model: Model, threshold: float) -> None:
         super().__init__()
         self.method, self.net = model.method, model.engine.backbone.net
-        self.calibration, self.least = model.calibration, least
+        self.calibration, self.threshold = model.calibration, threshold
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         scores = next(iter(self.method.from_pixels(pixels).values()))
         probabilities = self.calibration.probabilities(scores)[0]
-        return scores[0].argmax(), probabilities.max(), scores.max() < self.least, probabilities
+        return scores[0].argmax(), probabilities.max(), scores.max() < self.threshold, probabilities
 
 
 def _traced(net: nn.Module, pixels: Tensor, method: str) -> Any:
@@ -114,19 +126,21 @@ def _traced(net: nn.Module, pixels: Tensor, method: str) -> Any:
 
 
 def _strip_notes(message: Any) -> None:
-    """At every depth. They hold stack traces, with the paths of the machine that exported."""
+    """Clear all notes and docstrings, which hold stack traces with this machine's paths."""
     for field in message.DESCRIPTOR.fields:
         if field.name in ("metadata_props", "doc_string"):
             message.ClearField(field.name)
         elif field.message_type:
             value = getattr(message, field.name)
-            single = hasattr(value, "DESCRIPTOR")
-            for part in [value] * message.HasField(field.name) if single else value:
-                _strip_notes(part)
+            if not hasattr(value, "DESCRIPTOR"):  # a list of messages
+                for part in value:
+                    _strip_notes(part)
+            elif message.HasField(field.name):
+                _strip_notes(value)
 
 
 def _complete(exported: Any, preparing: Any, classes: list[str]) -> None:
-    """Puts the view before the net, and the class names after it."""
+    """Put the view before the net, and the class names after it."""
     graph, helper, text = exported.graph, onnx.helper, onnx.TensorProto.STRING
     for position, node in enumerate(preparing.node):
         graph.node.insert(position, node)

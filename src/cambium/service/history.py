@@ -16,8 +16,8 @@ from cambium.store.chunks import Chunk
 
 
 @dataclass(frozen=True)
-class Entry:
-    """All but `version` and `note` are None if its manifest is damaged."""
+class HistoryEntry:
+    """One version. All but `version` and `note` are None if its manifest is damaged."""
 
     version: int
     time: datetime | None
@@ -28,27 +28,55 @@ class Entry:
 
 @dataclass(frozen=True)
 class Purge:
+    """What `purge` has erased."""
+
     versions: int
     cache_bytes: int
 
 
-def history(folder: str | os.PathLike[str]) -> list[Entry]:
-    """The versions that are kept, the oldest first."""
-    folder, entries = Path(folder), []
+def history(folder: str | os.PathLike[str]) -> list[HistoryEntry]:
+    """List the versions that a model keeps.
+
+    Args:
+        folder: The model's folder.
+
+    Returns:
+        Each version's number, time, size and note, the oldest first.
+
+    Example:
+        ```python
+        for entry in cambium.history("shop"):
+            print(entry.version, entry.note)
+        ```
+    """
+    folder = Path(folder)
+    entries = []
     for number in versions.existing(folder):
         try:
             manifest = versions.read_manifest(folder, number)
         except DamagedError as error:
             if error.path.exists():  # otherwise a writer has just dropped it
-                entries.append(Entry(number, None, None, None, f"{error.path} is damaged"))
+                entries.append(HistoryEntry(number, None, None, None, f"{error.path} is damaged"))
             continue
         photos = Record.of(manifest, folder).photos
-        entries.append(Entry(number, manifest.time, len(photos), sum(photos), manifest.note))
+        entries.append(HistoryEntry(number, manifest.time, len(photos), sum(photos), manifest.note))
     return entries
 
 
 def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """What the newest version is and holds. It checks every file, and needs no backbone."""
+    """Describe a model's newest version, and check all its files. It loads no backbone.
+
+    Args:
+        folder: The model's folder.
+
+    Returns:
+        Its method, settings, backbone, view, calibration and size, and each class's photos.
+
+    Example:
+        ```python
+        print(cambium.info("shop")["classes"])
+        ```
+    """
     saved = versions.read(Path(folder), Chunk)
     record = Record.of(saved.manifest, Path(folder))
     blocks = (dict(safetensors.deserialize(c.to_bytes())) for c in saved.groups.get("ledger", []))
@@ -75,21 +103,44 @@ def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def rollback(folder: str | os.PathLike[str], version: int | None = None) -> int:
-    """Repeats an earlier version as the newest, and returns the earlier one's number.
+    """Repeat an earlier version as the newest. The present one stays in the history.
 
-    By default it undoes the last change, and goes further back past damaged versions.
+    Args:
+        folder: The model's folder.
+        version: The version to return to; by default the last intact one before the last change.
+
+    Returns:
+        That version's number.
+
+    Example:
+        ```python
+        cambium.rollback("shop")
+        ```
     """
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
         earlier = _previous(folder) if version is None else versions.read(folder, Chunk, version)
-        manifest, note = earlier.manifest, f"rolled back to version {earlier.number}"
+        manifest = earlier.manifest
+        note = f"rolled back to version {earlier.number}"
         versions.commit(folder, manifest.record, earlier.groups, note, repeating=manifest)
     return earlier.number
 
 
 def purge(folder: str | os.PathLike[str]) -> Purge:
-    """Erases all versions but the newest, and every cached feature from the model's backbone."""
+    """Erase all versions but the newest, and every cached feature from the model's backbone.
+
+    Args:
+        folder: The model's folder.
+
+    Returns:
+        The number of versions and the bytes of the cache that are gone.
+
+    Example:
+        ```python
+        cambium.purge("shop")  # Now nothing is left of a removed photo's features.
+        ```
+    """
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
@@ -104,6 +155,7 @@ def purge(folder: str | os.PathLike[str]) -> Purge:
 
 
 def _previous(folder: Path) -> versions.Version[Chunk]:
+    """Return the newest intact version from before the last change."""
     *earlier, newest = versions.versions(folder)
     try:
         parent = versions.read_manifest(folder, newest).parent or 0

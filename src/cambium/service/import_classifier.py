@@ -143,7 +143,7 @@ def _as_transforms(view: View) -> str:
 def _take_apart(
     architecture: Architecture, checkpoint: Mapping[str, Tensor], size: int
 ) -> tuple[Architecture, Classifier]:
-    """A transformer that was trained at another size has position embeddings for that size."""
+    """Split a checkpoint into net and head, with position embeddings for `size` if need be."""
     try:
         return architecture, take_apart(architecture, checkpoint)
     except CambiumError:

@@ -33,18 +33,37 @@ def share(
     overwrite: bool = False,
     **options: Any,
 ) -> Model:
-    """Writes the newest version alone, with statistics only unless asked. Options go to `load`.
+    """Copy a model for others: its newest version, with statistics only unless asked.
 
-    A class of one or two photos gives their features away, so it stops the share unless allowed.
+    Args:
+        folder: The model's folder.
+        out: The copy's folder.
+        with_ledger: Include each photo's features, and any stored photos.
+        self_contained: Include the backbone's weights, so that it loads with no network.
+        allow_small_classes: Share even a class of one or two photos, whose statistics give their
+            features away. Otherwise such a class stops the share.
+        overwrite: Replace an earlier share in `out`.
+        **options: Those of `load`.
+
+    Returns:
+        The model as it was shared.
+
+    Example:
+        ```python
+        cambium.share("north", "from-north")
+        ```
     """
     out = Path(out)
     if out.resolve() == Path(folder).resolve():
         raise CambiumError("A model cannot be shared into its own folder.")
-    if found := versions.versions(out):
-        if versions.read_manifest(out, found[-1]).note != SHARED:  # its history would be erased
+    if numbers := versions.versions(out):
+        if versions.read_manifest(out, numbers[-1]).note != SHARED:  # its history would be erased
             raise CambiumError(f"{out} already holds a model that is more than a share.")
         if not overwrite:
-            raise CambiumError(f"{out} already holds a share. Replace it with --overwrite.")
+            raise CambiumError(
+                f"{out} already holds a share. Replace it with --overwrite (in Python, "
+                "overwrite=True)."
+            )
     model = load(folder, ledger=with_ledger, **options)
     if not with_ledger:
         if "stored-images" in model.method.needs:
@@ -72,7 +91,20 @@ def _require_no_small_class(model: Model) -> None:
 
 
 def merge(models: Sequence[Model | str | os.PathLike[str]], **options: Any) -> Model:
-    """A new model that has learnt all that these have. Folders are opened with the options."""
+    """Merge models of one kind into one that has learnt all their photos.
+
+    Args:
+        models: Two or more models, or their folders.
+        **options: Those of `load`, for the folders.
+
+    Returns:
+        A new model, which is not saved yet.
+
+    Example:
+        ```python
+        cambium.merge(["from-north", "from-south"]).save("everywhere")
+        ```
+    """
     parts = [part if isinstance(part, Model) else load(part, **options) for part in models]
     titles = [f"model {n}" if isinstance(m, Model) else str(m) for n, m in enumerate(models, 1)]
     _require_mergeable(parts, titles)
@@ -104,9 +136,9 @@ def _require_mergeable(parts: list[Model], titles: list[str]) -> None:
     for part in parts:
         part.mergeable_head()
     for (first, title), (second, other_title) in combinations(zip(parts, titles, strict=True), 2):
-        if found := differences.between(first, second):
+        if different := differences.between(first, second):
             raise CambiumError(
-                f"{title} and {other_title} cannot be merged: they differ in {some(found)}. "
+                f"{title} and {other_title} cannot be merged: they differ in {some(different)}. "
                 "Create the models alike; --view KEY=VALUE sets a field of the view."
             )
         one, other = first.ledger, second.ledger
@@ -122,8 +154,8 @@ def _present_names(part: Model, parts: list[Model]) -> list[str]:
     """Return a part's classes, under the names that a copy of it has given them since."""
     copies = [other.retired for other in parts if other.ledger.origins & part.ledger.origins]
     kin = Retired.joined(copies).renamed
-    own = part.retired.renamed
-    found = {c: c if names.key(c) in own else kin.get(names.key(c), c) for c in part.classes}
-    if renamed := [f"{old!r} as {new!r}" for old, new in found.items() if old != new]:
+    former = part.retired.renamed
+    present = {c: c if names.key(c) in former else kin.get(names.key(c), c) for c in part.classes}
+    if renamed := [f"{old!r} as {new!r}" for old, new in present.items() if old != new]:
         log.warning("Merged under the name that another copy gave it: %s.", some(renamed))
-    return list(found.values())
+    return list(present.values())

@@ -14,7 +14,7 @@ RESIZE = {
 
 
 def view_graph(view: View) -> onnx.GraphProto:
-    """From `image`, uint8 (height, width, 3), to `pixels`, float (1, channels, size, size)."""
+    """Build the graph from `image`, uint8 (H, W, 3), to `pixels`, float (1, C, size, size)."""
     if view.interpolation not in RESIZE:
         raise UnsuitableError(f"ONNX has no {view.interpolation} resizing.")
     channels, border, size = view.channels, view.border, view.size
@@ -78,7 +78,7 @@ def _resize(source: str, result: str, view: View) -> str:
 
 
 def _middle(source: str, sides: str, result: str) -> str:
-    """ONNX rounds a half to the even neighbour, as Python does."""
+    """Add the nodes that crop the centre. ONNX rounds a half to even, as Python does."""
     return f"""
         {result}_from = Shape<start = 2>({source})
         {result}_spare = Sub({result}_from, {sides})

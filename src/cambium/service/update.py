@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,16 @@ from cambium.store import versions
 
 
 @dataclass(frozen=True)
-class Report:
+class UpdateReport:
+    """What `cambium.learn` has changed, and how well the model is estimated to know it."""
+
     update: Update
     classes: list[ClassReport]
     """Those that are new, or have gained photos."""
     effect: Effect | None
+    """What the update costs the old classes, by cross-validation."""
     not_estimated: list[str]
+    """A sentence on each figure that is missing, and why."""
     check: Check | None
     version: int | None = None
     """The version that was saved, if one was."""
@@ -41,9 +46,21 @@ class Report:
 def editing(
     folder: str | os.PathLike[str], note: str = "edited", **options: Any
 ) -> Iterator[Model]:
-    """Yields the newest version, and saves it if the block succeeds. Other writers wait.
+    """Load a model, and save it if the block succeeds. Other writers wait meanwhile.
 
-    The options are those of `load`.
+    Args:
+        folder: The model's folder.
+        note: What is changed, for the history.
+        **options: Those of `load`.
+
+    Yields:
+        The newest version of the model.
+
+    Example:
+        ```python
+        with cambium.editing("shop", "dropped cola") as model:
+            model.remove("cola")
+        ```
     """
     versions.existing(Path(folder))
     with versions.locked(Path(folder)):
@@ -65,16 +82,41 @@ def learn(
     self_contained: bool = False,
     keep: int | None = None,
     **options: Any,
-) -> Report:
-    """Creates or extends the model in a folder, and reports what changed.
+) -> UpdateReport:
+    """Create or extend the model in a folder, and report what changed.
 
-    If the old classes, together or singly, lose more than `max_drop` points on `check`'s photos,
-    it raises `RejectedError`. The options are those of `ReadOptions` and of `Model`, or with
-    `classifier` those of `from_classifier`. If the model exists, the latter must agree with it.
+    Args:
+        folder: The model's folder.
+        data: Labelled photos, as for `Model.learn`; with labels apart, `(images, labels)`.
+        check: Held-out photos of the old classes, in any such form.
+        max_drop: The points that those classes, together or singly, may lose on them; by default 0.
+        dry_run: Report, and save nothing.
+        restore: As for `Model.learn`.
+        relabel: As for `Model.learn`.
+        skip_unreadable: As for `Model.learn`.
+        self_contained: As for `Model.save`.
+        keep: As for `Model.save`.
+        **options: Those of `ReadOptions` and of `Model`, or with `classifier` those of
+            `from_classifier`. If the model exists, the latter must agree with it.
+
+    Returns:
+        The report, with the version's number if one was saved.
+
+    Raises:
+        RejectedError: If the check fails. Its `report` says what the update would have done.
+
+    Example:
+        ```python
+        report = cambium.learn("shop", "delivery", check="checks", max_drop=10)
+        print(report.classes[0].recall)
+        ```
     """
     folder = Path(folder)
     if max_drop is not None and (check is None or not 0 <= max_drop < math.inf):
-        raise CambiumError("--max-drop takes a number of points from 0 up, and goes with --check.")
+        raise CambiumError(
+            "--max-drop takes a number of points from 0 up, and goes with --check (in Python, "
+            "max_drop and check)."
+        )
     if data is None and "classifier" not in options:
         raise CambiumError("Give the photos to learn.")
     versions.require_writable(folder)
@@ -91,11 +133,12 @@ def learn(
             )
         if is_new and not model.classes:
             raise CambiumError(" ".join(["No photo is left to learn.", *update.notes[:5]]))
-        report = Report(update, [], None, [], checker.verdict(max_drop or 0) if checker else None)
+        verdict = checker.verdict(max_drop or 0) if checker else None
+        report = UpdateReport(update, [], None, [], verdict)
         if update.images:
-            found = Estimates(before, model, update)
-            report = replace(
-                report, classes=found.classes, effect=found.effect, not_estimated=found.gaps
+            estimates = Estimates(before, model, update)
+            report = UpdateReport(
+                update, estimates.classes, estimates.effect, estimates.gaps, verdict
             )
         if report.check and not report.check.passed:
             message = f"{report.check.reason(max_drop or 0)} The model is unchanged."
@@ -117,15 +160,18 @@ def learn(
 def _read(
     folder: Path, data: Any, check: Any, asked: dict[str, Any]
 ) -> tuple[Splits | None, Splits | None, ReadOptions]:
-    """Lists the data and the check's photos, and returns the options to remember too."""
-    options, remembered = ReadOptions.parse(asked, "Reading data"), ReadOptions()
+    """List the data and the check's photos, and also return the options to remember."""
+    options = ReadOptions.parse(asked, "Reading data")
+    remembered, classes = ReadOptions(), []
     if numbers := versions.versions(folder):
-        remembered = Record.of(versions.read_manifest(folder, numbers[-1]), folder).read_options
+        record = Record.of(versions.read_manifest(folder, numbers[-1]), folder)
+        remembered, classes = record.read_options, record.classes
     combined = remembered.replace(**options.model_dump(exclude_none=True))
+    reader = partial(read, shown=True, known_classes=classes)
     if data is not None:
-        data = read(data, None, options, remembered=remembered, purpose="learn", shown=True)
+        data = reader(data, options=options, remembered=remembered, purpose="learn")
     if check is not None:
-        check = read(check, remembered=combined, purpose="test", shown=True)
+        check = reader(check, remembered=combined, purpose="test")
     return data, check, combined
 
 
@@ -145,24 +191,25 @@ def _open(
     plan: tuple[int, int] | None = None,
     **options: Any,
 ) -> Model:
+    """Load the model, and refuse options that differ from those it was created with."""
     runtime = {name: value for name, value in options.items() if name in Runtime.model_fields}
     if "classifier" in options or "labels" in options:
         model = load(folder, method=method, **runtime)
-        found = differences.from_import(model, _create(**options))
+        different = differences.from_import(model, _create(**options))
     else:
         request = ModelOptions.parse(options, "A model")
         model = load(folder, method=method, weights=request.weights, **runtime)
-        found = differences.from_request(model, request, plan)
-    if found:
+        different = differences.from_request(model, request, plan)
+    if different:
         raise CambiumError(
-            f"{folder} and this request differ in {some(found)}. A model keeps what it was "
+            f"{folder} and this request differ in {some(different)}. A model keeps what it was "
             "created with: leave the option out, or start another model."
         )
     return model
 
 
 def _changes(update: Update, is_new: bool) -> list[str]:
-    """Returns the parts of a version's note."""
+    """Return the parts of a version's note."""
     moved = sum(move.photos for move in update.relabelled)
     parts = [
         "created" if is_new else "",

@@ -40,7 +40,7 @@ def as_text(content: bytes, name: str | Path) -> str:
 
 
 def read_json(path: Path) -> Any:
-    """Raises `ValueError` for whatever is not JSON."""
+    """Parse a JSON file. Raises `ValueError` for whatever is not JSON."""
     try:
         return json.loads(read_bytes(path, "JSON", 2 * GIB))
     except RecursionError:
@@ -48,7 +48,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_array(path: Path, kind: str = "an array", limit: int = 16 * GIB) -> np.ndarray:
-    """A `.npy` file without pickles. Raises `ValueError` for any other."""
+    """Read a `.npy` file without pickles. Raises `ValueError` for any other."""
     content = read_bytes(path, kind, limit)
     try:
         return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)

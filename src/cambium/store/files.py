@@ -22,24 +22,24 @@ NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def cache_folder() -> Path:
-    """`CAMBIUM_CACHE` if set, otherwise the user's cache folder."""
+    """Return `CAMBIUM_CACHE` if it is set, and otherwise the user's cache folder."""
     return Path(os.environ.get("CAMBIUM_CACHE") or platformdirs.user_cache_dir("cambium"))
 
 
 def is_hidden(path: Path, root: Path) -> bool:
-    """Whether it, or a folder between `root` and it, has a name that begins with a dot."""
+    """Tell whether its name, or that of a folder between `root` and it, begins with a dot."""
     return any(part.startswith(".") for part in path.relative_to(root).parts)
 
 
 def inside(folder: Path, name: str | Path) -> Path:
-    """A place to write to, or through. In a stranger's folder it might be a link to elsewhere."""
+    """Return a path to write to, and refuse one that is a link out of the folder."""
     if not Path(os.path.realpath(folder / name)).is_relative_to(os.path.realpath(folder)):
         raise CambiumError(f"{folder / name} is a link out of its folder. Remove it.")
     return folder / name
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """Changes when the file does; empty if there is none."""
+    """Return a value that changes when the file does, and is empty if there is none."""
     try:
         status = path.stat()
     except FileNotFoundError:
@@ -49,7 +49,7 @@ def stamp(path: Path) -> tuple[int, ...]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which becomes `path` if the block succeeds."""
+    """Yield a temporary path, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
@@ -67,7 +67,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def holding_lock(path: Path, wait: bool = True) -> Iterator[None]:
-    """Holds a lock that does not outlive its process, on whichever machine that ran.
+    """Hold a lock that does not outlive its process, on whichever machine that ran.
 
     Where the file system has no `flock`, the lock is a lease that its holder keeps renewing, and
     that others take over once it has gone unrenewed for `LEASE_SECONDS`.
@@ -95,7 +95,7 @@ def _acquire_lease(path: Path, wait: bool) -> AbstractContextManager[object]:
 
 @contextmanager
 def exclusively(folder: Path) -> Iterator[None]:
-    """Makes a run's folder, and keeps other runs out of it."""
+    """Make a run's folder, and keep other runs out of it."""
     if folder.is_file():
         raise CambiumError(f"{folder} is a file; results go into a folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def exclusively(folder: Path) -> Iterator[None]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes the renames in it survive a power cut. Not every system can open a folder."""
+    """Make the renames in it survive a power cut. Not every system can open a folder."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -25,5 +25,5 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def load_plain(path: Path) -> Any:
-    """Builds only arrays and plain data. A damaged file can raise any type of error."""
+    """Unpickle arrays and plain data only. A damaged file can raise any type of error."""
     return _ArraysOnly(io.BytesIO(read_bytes(path)), encoding="latin1").load()

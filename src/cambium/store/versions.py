@@ -63,7 +63,7 @@ def existing(folder: Path) -> list[int]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes writers take turns. It nests within a thread, and a killed process releases it."""
+    """Make writers take turns. It nests within a thread, and a killed process releases it."""
     require_writable(folder)
     is_new = not folder.exists()
     with holding_lock(folder.resolve() / LOCK):
@@ -86,7 +86,7 @@ def commit(
     keep: int | None = None,
     repeating: Manifest | None = None,
 ) -> Version[AnyChunk]:
-    """Adds a version and drops all but the last `keep`, which the folder then remembers.
+    """Add a version and drop all but the last `keep`, which the folder then remembers.
 
     A version that repeats an earlier one drops none. It takes that one's format and parent, so
     that undoing goes on backwards.
@@ -154,7 +154,7 @@ def read_manifest(folder: Path, number: int) -> Manifest:
 
 
 def prune(folder: Path, keep: int | None) -> None:
-    """Drops all but the last `keep` versions, and every file that the others do not need."""
+    """Drop all but the last `keep` versions, and every file that the others do not need."""
     with locked(folder):
         for number in versions(folder)[:-keep] if keep else ():
             _manifest_path(folder, number).unlink()
@@ -180,7 +180,7 @@ def require_writable(folder: Path) -> None:
 
 
 def _remembered_keep(folder: Path) -> int | None:
-    """Returns the number of versions to keep that the newest intact version names.
+    """Return the number of versions to keep that the newest intact version names.
 
     Earlier formats did not store it. If such a folder has more versions than the default and its
     rollbacks explain, someone chose to keep an unknown number, and so all are kept.
