@@ -119,6 +119,8 @@ def _timm_steps(whole_net):
 
 def _method_steps(name):
     import cambium
+    from cambium.data.objects import read_pair
+    from cambium.engine.core import Callback
     from cambium.methods import registry
 
     (batch, steps, _), seconds = _sizes(), []
@@ -129,9 +131,10 @@ def _method_steps(name):
     model = cambium.Model(name, VIT_B, settings=settings, progress=False, cache=False)
     if not name.startswith("aper"):
         model.learn(*arrays(2, 1, 32))
-    model.engine.onlooker = lambda *_: seconds.append(_clock())
+    stopwatch = Callback()
+    stopwatch.on_step_end = lambda *_: seconds.append(_clock())
     images, labels = arrays(2, batch * (steps + 1) // 2, 32, seed=1)
-    model.learn(images, labels + 2)
+    model.learn_stage(read_pair(images, labels + 2), [stopwatch])
     return {"speed": batch * steps / (seconds[steps] - seconds[0])}
 
 

@@ -1,6 +1,15 @@
+from .data.images import ImageSet as ImageSet
 from .data.named import register_dataset as register_dataset
+from .data.splits import Splits as Splits
+from .data.stage import Layout as Layout
+from .data.stage import Stage as Stage
 from .data.view import View as View
+from .engine.core import Engine as Engine
+from .engine.encoding import Pretrained as Pretrained
+from .engine.loading import Batch as Batch
 from .engine.loss_output import LossOutput as LossOutput
+from .engine.optimising import Training as Training
+from .engine.trainer import Trainer as Trainer
 from .errors import CambiumError as CambiumError
 from .errors import RejectedError as RejectedError
 from .experiments.challenge import challenge as challenge
@@ -35,5 +44,6 @@ from .service.merge import merge as merge
 from .service.merge import share as share
 from .service.update import editing as editing
 from .service.update import learn as learn
+from .testing import check_method as check_method
 
 __version__: str

@@ -39,9 +39,23 @@ def check_method(
     image_size: int = 32,
     **options: Any,
 ) -> None:
-    """Raises `AssertionError`, naming the first part of the contract that the method breaks.
+    """Test a method against the contract that all methods keep, on handwritten digits.
 
-    `settings` should make the method learn 12 images a class in a few steps.
+    Args:
+        method: A method's name, `file.py:Class` or a class.
+        settings: Hyperparameters with which it learns 12 images a class in a few steps.
+        backbone: The backbone to test it on.
+        image_size: The side of the net's input.
+        **options: Other options of `Model`, such as `device`.
+
+    Raises:
+        AssertionError: Names the first part of the contract that the method breaks.
+
+    Example:
+        ```python
+        def test_my_method():
+            cambium.check_method("my_method.py:MyMethod", {"epochs": 2})
+        ```
     """
     view = VIEW.at_size(image_size)
     defined = {"backbone": backbone, "preprocess": view, "settings": dict(settings or {})}
@@ -75,7 +89,7 @@ class _Contract:
             self.ignores_order(model)
 
     def learns(self, folder: str) -> Model:
-        """Predicts after every stage, and saves after the second."""
+        """Learn and predict every stage, and save after the second."""
         model = self._new()
         for index, stage in enumerate(STAGES):
             _learn_and_discard(model, _digits(stage))
@@ -115,7 +129,7 @@ class _Contract:
             model.learn(images)
         except UnsuitableError:
             return
-        scores = next(iter(model.scores(images).values()))
+        scores = model.scores(images).prediction
         named = bool((scores.argmax(1) == len(model.classes) - 1).any())
         _require(named, "it accepts a stage of one new class, but never names that class")
 
@@ -176,7 +190,7 @@ class _Contract:
 
     def _accuracy(self, model: Model, digits: tuple[int, ...], among: tuple[int, ...]) -> float:
         images = self.test.of_classes(digits)
-        scores = next(iter(model.scores(images).values()))
+        scores = model.scores(images).prediction
         columns = [model.classes.index(str(digit)) for digit in among]
         return float((np.array(among)[scores[:, columns].argmax(1)] == images.labels).mean())
 
@@ -209,14 +223,14 @@ def _state(model: Model) -> dict[str, Tensor]:
 
 
 def _same(
-    expected: Mapping[str, Tensor], found: Mapping[str, Tensor], tolerance: float = FP32_TOLERANCE
+    expected: Mapping[str, Tensor], actual: Mapping[str, Tensor], tolerance: float = FP32_TOLERANCE
 ) -> bool:
     def close(a: Tensor, b: Tensor) -> bool:
         if torch.equal(a, b) or not tolerance or a.shape != b.shape:
             return torch.equal(a, b)
         return bool((a - b).abs().max() <= tolerance * a.abs().max())
 
-    return set(expected) == set(found) and all(close(expected[k], found[k]) for k in expected)
+    return set(expected) == set(actual) and all(close(expected[k], actual[k]) for k in expected)
 
 
 def _require(condition: bool, fault: str) -> None:

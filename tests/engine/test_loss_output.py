@@ -1,4 +1,6 @@
 import copy
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Literal
 
 import pytest
@@ -23,7 +25,8 @@ def setup(**options):
 def test_logged_values_are_recorded_and_outputs_returned_but_neither_is_optimised(micro_batch):
     engine, net, batch = setup(micro_batch=micro_batch)
     reference, shown = copy.deepcopy(net), {}
-    engine.onlooker = lambda phase, epoch, values: shown.update(values)
+    watcher = SimpleNamespace(on_step_end=lambda phase, epoch, values: shown.update(values))
+    engine = replace(engine, callbacks=(watcher,))
 
     def loss(part):
         logits = net(part.pixels)

@@ -12,7 +12,7 @@ import cambium
 from cambium import CambiumError, Model, metrics
 from cambium.data.reading import read
 from cambium.experiments import benchmark
-from cambium.experiments.teaching import Lesson
+from cambium.experiments.benchmark import Benchmark
 from cambium.methods.er import ExperienceReplay
 from cambium.methods.real_deel import RealDEEL
 
@@ -72,10 +72,13 @@ def test_scoring_changes_nothing_that_is_learnt(method):
 
 
 def test_blurred_stages_fade_into_each_other(monkeypatch):
-    streams, give = [], Lesson.give
-    monkeypatch.setattr(
-        Lesson, "give", lambda self: streams.append(self.images.labels // 2) or give(self)
-    )
+    streams, train_stage = [], Benchmark.train_stage
+
+    def record(self, index, images, *others):
+        streams.append(images.labels // 2)
+        return train_stage(self, index, images, *others)
+
+    monkeypatch.setattr(Benchmark, "train_stage", record)
     result = run("lda", boundaries="blurred", blur=1, test_every=2)
     assert [set(stages) for stages in streams] == [{0, 1}, {0, 1, 2}, {1, 2}]
     assert np.flatnonzero(streams[1] == 0).max() < np.flatnonzero(streams[1] == 2).min()
@@ -93,11 +96,14 @@ def test_methods_decline_before_any_data_is_read(method, boundaries, message):
 
 
 def test_a_stream_resumes_to_the_same_result(tmp_path, monkeypatch):
-    options, give = {"boundaries": "blurred", "settings": {"batch_size": 1}}, Lesson.give
+    options = {"boundaries": "blurred", "settings": {"batch_size": 1}}
+    train = Benchmark.train_stage
     whole = run(**options)
     monkeypatch.setattr(benchmark, "CHECKPOINT_SECONDS", 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(Lesson, "give", lambda self: give(self) if self.index < 2 else 1 / 0)
+        patch.setattr(
+            Benchmark, "train_stage", lambda b, i, *a: train(b, i, *a) if i < 2 else 1 / 0
+        )
         run(out=tmp_path, **options)
     resumed = run(out=tmp_path, **options)
     assert resumed.accuracy_matrix == whole.accuracy_matrix

@@ -1,7 +1,7 @@
 import pytest
 
 from cambium import CambiumError
-from cambium.experiments.ordering import explicit_order, pilot_order, stage_sizes
+from cambium.experiments.scenarios import explicit_order, pilot_order, stage_sizes
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from helpers import SMALL, TINY, digits
 
 import cambium
 from cambium.engine.history import History
-from cambium.experiments import baseline
+from cambium.experiments import runner
 from cambium.experiments.results import Result
 from cambium.report import tables
 from cambium.report.comparison import accuracies, runs
@@ -49,7 +49,7 @@ def test_a_run_stopped_during_its_baseline_is_not_trained_again(options, tmp_pat
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(baseline, "examine", interrupt)
+        patch.setattr(runner, "evaluate_stage", interrupt)
         with pytest.raises(KeyboardInterrupt):
             cambium.run(**options, **ICARL, out=tmp_path)
     stopped = Result.read(tmp_path / "results.json")

@@ -10,7 +10,7 @@ from PIL import Image
 import cambium
 from cambium import CambiumError
 from cambium.data import domains
-from cambium.experiments import staging
+from cambium.experiments import scenarios
 from cambium.experiments.benchmark import Benchmark
 
 TRAIN, TEST = digits(range(6), slice(20)), digits(range(6), slice(20, 30))
@@ -57,7 +57,7 @@ def test_split_domains_label_classes_by_their_position():
 def test_changed_domains_are_the_same_in_memory_and_on_demand(kind, monkeypatch):
     options = {"scenario": "domain", "domains": kind, "stages": 3}
     held = run("lda", **options)
-    monkeypatch.setattr(staging, "RESIDENT_BYTES", 0)
+    monkeypatch.setattr(scenarios, "RESIDENT_BYTES", 0)
     assert run("lda", **options).accuracy_matrix == held.accuracy_matrix
     assert [s.train_images for s in held.stages] == [120] * 3
     assert held.accuracy_matrix[0][0] > 70  # so training and test images are changed alike

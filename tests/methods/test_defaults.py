@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from cambium.model.streaming import Stream
 from helpers import MINI_VIT, PILOT, SMALL, TINY, digits, small_model
 from torch import nn
 from torch.nn import functional as F
@@ -18,7 +19,6 @@ from cambium.experiments import configs, pilot, recipes
 from cambium.methods import registry
 from cambium.methods.tuning import AS_PUBLISHED, Tuning
 from cambium.model.options import ModelOptions
-from cambium.model.streaming import Stream
 from cambium.parts.heads import CosineHead, LinearHead
 from cambium.parts.imprinting import imprint
 

@@ -1,4 +1,4 @@
-"""What a method is given to learn."""
+"""A stage of learning: its shape, its images, and the plan of the whole run."""
 
 from dataclasses import dataclass
 
@@ -15,13 +15,24 @@ class Plan:
 
 @dataclass(frozen=True)
 class Layout:
-    """The shape of a stage, without its data: all that `Method.grow` may depend on."""
+    """The shape of a stage, without its data: all that `Method.grow` may depend on.
+
+    Args:
+        index: The stage's position, from 0.
+        known: The number of classes before the stage. They keep the labels 0 to `known - 1`.
+        total: The number of classes after it.
+        plan: The totals of the whole run, if they are known.
+
+    Example:
+        ```python
+        def grow(self, layout):
+            self.head.grow(layout.total)
+        ```
+    """
 
     index: int
     known: int
-    """The number of classes before the stage. They keep the labels 0..known-1."""
     total: int
-    """The number of classes after it."""
     plan: Plan | None = None
 
     @property
@@ -32,11 +43,23 @@ class Layout:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(Layout):
+    """What `Method.learn` is given: the fields of a `Layout`, and the images.
+
+    Args:
+        images: The training images, under the clean view. Known classes may recur.
+
+    Example:
+        ```python
+        def learn(self, stage):
+            Trainer(self.engine, self, self.settings).fit(self.loss, stage.images.augmented())
+        ```
+    """
+
     images: ImageSet
-    """Training images under the clean view. Known classes may recur."""
 
     @property
     def present(self) -> list[int]:
+        """The labels of the classes that have an image here."""
         return self.images.present
 
     @property

@@ -43,7 +43,8 @@ class Gradients:
 
 class Accumulator:
     def __init__(self, engine: Engine, module: nn.Module, whole_batches: bool = False) -> None:
-        self.engine, self.module, self._whole = engine, module, whole_batches
+        self.module = module
+        self._whole = whole_batches
         self.trained = Parts(module).trained
         """As of the latest gradient."""
         self._piece = None if whole_batches else engine.micro_batch
@@ -54,28 +55,36 @@ class Accumulator:
         if engine.device.type == "cpu":
             keep_freed_memory()
 
-    def __call__(self, loss: Loss, batch: Batch, phase: str, step: int) -> Gradients:
+    def __call__(
+        self, engine: Engine, loss: Loss, batch: Batch, phase: str, step: int
+    ) -> Gradients:
         parts, group = Parts(self.module), distributed.group
         self.trained = parts.trained
         if group.size == 1:
-            return self._alone(loss, batch, len(batch), parts, step, phase)
+            return self._alone(engine, loss, batch, len(batch), parts, step, phase)
         # A batch that cannot be shared out is computed by all, which keeps them equal.
         if self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._piece):
-            found = self._alone(loss, batch, group.size * len(batch), parts, step, phase)
+            found = self._alone(engine, loss, batch, group.size * len(batch), parts, step, phase)
             return replace(
-                _joined(replace(found, outputs={}), parts, len(batch), self.engine.history),
+                _joined(replace(found, outputs={}), parts, len(batch), engine.history),
                 outputs=found.outputs,
             )
         own = batch[distributed.share_of(len(batch))]
         with SharedBatchNorm() if parts.batch_norms else nullcontext():
-            found = self._alone(loss, own, len(batch), parts, step, phase, group.rank)
-        return _joined(found, parts, len(batch), self.engine.history)
+            found = self._alone(engine, loss, own, len(batch), parts, step, phase, group.rank)
+        return _joined(found, parts, len(batch), engine.history)
 
     def _alone(
-        self, loss: Loss, batch: Batch, images: int, parts: Parts, step: int, *keys: int | str
+        self,
+        engine: Engine,
+        loss: Loss,
+        batch: Batch,
+        images: int,
+        parts: Parts,
+        step: int,
+        *keys: int | str,
     ) -> Gradients:
         """The batch's part of a mean over `images`."""
-        engine = self.engine
         splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
             most = CPU_PIECE_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
@@ -88,14 +97,16 @@ class Accumulator:
             try:
                 with parts.training(), torch_seeded(engine.rng_at(step, *keys), engine.device):
                     unused = torch.get_rng_state() if racing else None
-                    gradients = self._sum(loss, pieces, images, parts, racing)
+                    gradients = self._sum(engine, loss, pieces, images, parts, racing)
                     if unused is None or torch.equal(unused, torch.get_rng_state()):
                         return gradients
                 self._draws = True  # the streams raced for random numbers: again, one by one
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                if refusal := self._why_not_halve(largest := max(map(len, pieces)), parts):
+                if refusal := self._why_not_halve(
+                    engine.device, largest := max(map(len, pieces)), parts
+                ):
                     raise CambiumError(refusal) from None
                 self._piece = math.ceil(largest / 2)
                 self._reduced = True
@@ -107,9 +118,9 @@ class Accumulator:
                     *(engine.device, largest, self._piece, effect),
                 )
 
-    def _why_not_halve(self, size: int, parts: Parts) -> str | None:
+    def _why_not_halve(self, device: torch.device, size: int, parts: Parts) -> str | None:
         """Return the reason why a micro-batch that ran out of memory cannot be halved, if any."""
-        problem = f"{self.engine.device} has too little free memory for"
+        problem = f"{device} has too little free memory for"
         if size == 1:
             return f"{problem} one image."
         if self._whole:
@@ -122,9 +133,15 @@ class Accumulator:
         return None
 
     def _sum(
-        self, loss: Loss, pieces: list[Batch], images: int, parts: Parts, concurrent: bool
+        self,
+        engine: Engine,
+        loss: Loss,
+        pieces: list[Batch],
+        images: int,
+        parts: Parts,
+        concurrent: bool,
     ) -> Gradients:
-        trained, dtype = parts.trained, self.engine.hardware.training_dtype
+        trained, dtype = parts.trained, engine.hardware.training_dtype
 
         def of_piece(index: int) -> Gradients:
             piece, seed = pieces[index], torch.initial_seed() + 1 + index if concurrent else None

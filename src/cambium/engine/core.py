@@ -1,8 +1,9 @@
-"""What a method is given to work with."""
+"""The engine: what a method is given to work with, and the callbacks that watch its training."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from typing import Self, TypeVar
 
@@ -33,92 +34,161 @@ PASS_IMAGES = 128  # augmented at a time; fixed, so that every device gets the s
 Result = TypeVar("Result")
 Loader = Callable[..., Iterator[Batch]]
 """From arrays of rows, and keys that decide the augmentation, to their batches."""
-Preview = Callable[[ImageSet, Batch | None], None]
 
 
+class Callback:
+    """Watches training, and changes nothing. `Model.learn_stage` takes a list of them.
+
+    `Engine.stream` calls `on_batch_begin`, and `Trainer.apply` calls `on_step_end`.
+    """
+
+    scores_within_stage = False
+    """Whether it scores a stage's images online, so that no label may be used before its batch."""
+
+    def on_batch_begin(self, batch: Batch) -> None:
+        """See a batch of a first epoch before it is learnt."""
+
+    def on_step_end(self, phase: str, epoch: int, values: Mapping[str, Tensor]) -> None:
+        """See the loss terms and the logged values of an update."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Engine:
-    """The backbone, the device, features, batches and randomness. It knows no method."""
+    """The backbone, the device, features, batches and randomness. It knows no method.
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        view: View,
-        hardware: Hardware,
-        seed: int,
-        workers: int | None = None,
-        micro_batch: int | None = None,
-        cache: bool = True,
-        progress: bool = True,
-    ) -> None:
-        backbone.device = self.device = hardware.device
-        self.backbone, self.view, self.hardware, self.seed = backbone, view, hardware, seed
-        self.workers = workers or torch.get_num_threads()
-        self.micro_batch, self.progress = micro_batch, progress
-        self.stage = 0
-        self._positions: dict[tuple[int | str, ...], randomness.Positions] = {}
-        self.history = History()
-        # A benchmark's ways to watch. Neither changes anything, and no method sets them.
-        self.preview: Preview | None = None
-        """Is shown each batch of a first epoch before it is learnt."""
-        self.onlooker: Callable[[str, int, Mapping[str, Tensor]], None] | None = None
-        """Is told the phase, the epoch, and the loss terms and logged values after each update."""
-        self.features = Features(backbone, hardware, self.workers, cache, progress)
-        self.screen = Screen(self.workers, cache, progress)
+    An engine is immutable. The model gives its method a new one for each stage, so read
+    `self.engine` when you need it, and do not keep it elsewhere.
+
+    Args:
+        backbone: The pre-trained net. `backbone.net` is shared and frozen, and
+            `backbone.trainable_copy()` is the method's own.
+        view: How an image becomes the net's input.
+        hardware: The device and the precision.
+        seed: With `stage`, it decides every random draw.
+        features: Call it with images, and optionally an encoder, for their cached features.
+        screen: Checks and identifies images.
+        workers: The number of threads that decode images.
+        micro_batch: The most images in a forward pass of training, if the user has set a limit.
+        progress: Whether progress bars are shown.
+        history: The losses of the latest stage.
+        stage: The index of the stage that the method has last grown for.
+        callbacks: Those that watch the training.
+
+    Example:
+        ```python
+        def learn(self, stage):
+            chosen = self.engine.rng("sample").permutation(len(stage.images))[:100]
+            features = self.engine.features(stage.images.subset(chosen))
+        ```
+    """
+
+    backbone: Backbone
+    view: View
+    hardware: Hardware
+    seed: int
+    features: Features
+    screen: Screen
+    workers: int
+    micro_batch: int | None = None
+    progress: bool = True
+    history: History = field(default_factory=History)
+    stage: int = 0
+    callbacks: tuple[Callback, ...] = ()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the method's tensors are."""
+        return self.hardware.device
+
+    @property
+    def is_scored_online(self) -> bool:
+        """Whether the stage is scored as it is learnt, so no label may be used before its batch."""
+        return any(callback.scores_within_stage for callback in self.callbacks)
+
+    # Randomness
+
     def rng(self, *keys: int | str) -> np.random.Generator:
-        """The same draws for the same seed, stage and keys."""
+        """Return a generator whose draws are the same for the same seed, stage and keys."""
         return randomness.generator(self.seed, self.stage, *keys)
 
     def rng_at(self, position: int, *keys: int | str) -> np.random.Generator:
-        """`rng` for each step of a loop. It is valid until the next call with these keys."""
-        if (found := self._positions.get((self.stage, *keys))) is None:
-            found = randomness.Positions(self.seed, self.stage, *keys)
-            self._positions = {k: v for k, v in self._positions.items() if k[0] == self.stage}
-            self._positions[self.stage, *keys] = found
-        return found.at(position)
+        """Return `rng` for one step of a loop. It is valid until the next call with these keys."""
+        if keys not in self._positions:
+            self._positions[keys] = randomness.Positions(self.seed, self.stage, *keys)
+        return self._positions[keys].at(position)
+
+    @cached_property
+    def _positions(self) -> dict[tuple[int | str, ...], randomness.Positions]:
+        return {}
 
     def seeded(self, *keys: int | str) -> AbstractContextManager[None]:
+        """Seed torch's generators for a block, from the seed, the stage and the keys."""
         return randomness.torch_seeded(self.rng(*keys), self.device)
 
+    def shuffled(self, count: int, batch_size: int, *keys: int | str) -> list[np.ndarray]:
+        """Return a random order of `count` rows, cut into batches. The last may be smaller."""
+        order = self.rng("order", *keys).permutation(count)
+        return [order[start : start + batch_size] for start in range(0, count, batch_size)]
+
+    # Batches
+
+    def stream(
+        self, load: Loader, epochs: Iterable[Sequence[np.ndarray]], phase: str, total: int
+    ) -> Iterator[tuple[int, int, Batch]]:
+        """Yield each batch after its epoch and its position. All learning by batches runs on this.
+
+        `epochs` has the rows of each batch of each epoch, and `total` is their number in all.
+        """
+        with progress.bar(phase.capitalize(), total, self.progress) as advance:
+            for epoch, rows in enumerate(epochs):
+                for position, batch in enumerate(load(rows, phase, epoch)):
+                    if epoch == 0:
+                        for callback in self.callbacks:
+                            callback.on_batch_begin(batch)
+                    yield epoch, position, batch
+                    advance(len(batch))
+
     def batch(self, images: ImageSet, *keys: int | str) -> Batch:
-        """All of `images` as one batch; `keys` decide its augmentation."""
+        """Return all of `images` as one batch. `keys` decide its augmentation."""
         rng = self.rng("batch", *keys)
         return to_batch(images, decode_for(self.device, images, rng), self.device, rng)
 
     def as_batch(self, values: Tensor, images: ImageSet) -> Batch:
-        """Features or scores in the place of the pixels, for training what comes after the net."""
+        """Put features or scores in the place of the pixels, to train what follows the net."""
         return Batch(values.to(self.device), torch.tensor(images.labels, device=self.device))
 
     def batches(
         self, images: ImageSet, rows: Sequence[np.ndarray], *keys: int | str
     ) -> Iterator[Batch]:
-        """One batch for each array of rows, decoded ahead on threads."""
+        """Yield one batch for each array of rows, decoded ahead on threads."""
 
         def decode(index: int) -> tuple[ImageSet, Tensor, np.random.Generator]:
-            chosen, rng = images.subset(rows[index]), self.rng("batch", *keys, index)
+            chosen = images.subset(rows[index])
+            rng = self.rng("batch", *keys, index)
             return chosen, decode_for(self.device, chosen, rng), rng
 
         for chosen, decoded, rng in ahead(decode, range(len(rows)), self.workers):
             yield to_batch(chosen, decoded, self.device, rng)
 
     def loader(self, data: ImageSet | Batch) -> Loader:
-        """`batches` for data that is read many times. Small images stay on the device, decoded."""
+        """Return `batches` for data that is read many times. Small images stay on the device."""
         if isinstance(data, Batch):
             return lambda rows, *keys: (data[each] for each in rows)
         view = data.view
         held = len(data) * view.size**2 * view.channels
         if view.crops_originals or view.size > RESIDENT_SIDE or held > RESIDENT_BYTES:
             return partial(self.batches, data)
-        decoded, random = decode_batch(data).to(self.device), changes_pixels(view)
+        decoded = decode_batch(data).to(self.device)
+        is_random = view.augmented and changes_pixels(view)
 
         def batches(rows: Sequence[np.ndarray], *keys: int | str) -> Iterator[Batch]:
-            """Several at a time, since for small ones each call costs more than its work."""
+            """Make several at a time, since for small ones a call costs more than its work."""
             group = max(1, GROUP_VALUES * len(data) // held // len(rows[0]))
             for start in range(0, len(rows), group):
-                rng = self.rng("batch", *keys, start) if view.augmented and random else None
+                rng = self.rng("batch", *keys, start) if is_random else None
                 each = np.concatenate(rows[start : start + group])
                 chosen = decoded.index_select(0, to_device(torch.from_numpy(each), self.device))
                 whole = to_batch(data.subset(each), chosen, self.device, rng)
@@ -127,13 +197,15 @@ class Engine:
         return batches
 
     def augmented(self, decoded: Tensor, rng: np.random.Generator) -> Tensor:
-        """A net's input in training, from the bytes of the clean view."""
+        """Return a net's input in training, from the bytes of the clean view."""
         return self.view.normalise(augment(decoded, self.view, rng))
+
+    # Inference
 
     def score(
         self, function: Callable[[Tensor, slice], dict[str, Tensor]], images: ImageSet
     ) -> dict[str, Tensor]:
-        """`function(pixels, rows)` over all images without gradients, joined on the CPU."""
+        """Apply `function(pixels, rows)` to all images without gradients, and join on the CPU."""
 
         def on_cpu(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
             return {name: values.cpu() for name, values in function(pixels, rows).items()}
@@ -148,13 +220,13 @@ class Engine:
     def passing(
         self, function: Callable[[Tensor], Result], images: ImageSet, *keys: int | str
     ) -> Iterator[Result]:
-        """`in_pieces` for all these images, which may be augmented."""
+        """Apply `function` to each batch without gradients, and yield the results in order."""
         rows = np.split(np.arange(len(images)), range(PASS_IMAGES, len(images), PASS_IMAGES))
         for batch in self.batches(images, rows, "pass", *keys):
             yield from self.in_pieces(function, batch.pixels)
 
     def in_pieces(self, function: Callable[[Tensor], Result], pixels: Tensor) -> Iterator[Result]:
-        """`function` without gradients on consecutive pieces, of the size that is fastest."""
+        """Apply `function` without gradients to consecutive micro-batches of the fastest size."""
 
         def compute(rows: slice) -> list[Result]:
             return compute_in_halves(lambda part: function(pixels[part]), rows, self.hardware)
@@ -164,10 +236,5 @@ class Engine:
         return chain.from_iterable(mapping(compute, slices))
 
     def augmented_features(self, net: nn.Module, images: ImageSet, *keys: int | str) -> Batch:
-        """Of one random view of each image, for training a head while the net stands still."""
+        """Return the features of one random view of each image, to train a head on."""
         return self.as_batch(torch.cat([*self.passing(net, images.augmented(), *keys)]), images)
-
-    def shuffled(self, count: int, batch_size: int, *keys: int | str) -> list[np.ndarray]:
-        """A random order of `count` rows, cut into batches; the last may be smaller."""
-        order = self.rng("order", *keys).permutation(count)
-        return [order[start : start + batch_size] for start in range(0, count, batch_size)]

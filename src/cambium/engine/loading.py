@@ -21,19 +21,48 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 NO_IMAGES = ImageSet.unlabelled([])
+NO_PIXELS = torch.empty(0)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Images on the device, as a loss function or `observe` is given them.
+
+    Index it with a slice or an array of rows, and join two with `+`.
+
+    Args:
+        pixels: Normalised float32 (B, C, H, W), or whatever else a loss starts from, such as
+            features.
+        labels: int64 (B,).
+        images: Where the pixels came from, for memories that store the originals.
+        extras: Anything else with a row for each image. It is split along with the batch.
+        decoded: uint8 (B, H, W, C), for memories that store the clean view. None if augmented.
+
+    Example:
+        ```python
+        def prepare(batch):
+            return batch.with_extras(targets=teacher(batch.pixels))
+
+        def loss(batch):
+            return F.mse_loss(net(batch.pixels), batch.extras["targets"])
+        ```
+    """
+
     pixels: Tensor
-    """Normalised float32 (B, C, H, W); or whatever else a loss starts from, such as features."""
     labels: Tensor
     images: ImageSet = NO_IMAGES
-    """Where the pixels came from, for memories that store the originals."""
     extras: dict[str, Tensor] = field(default_factory=dict)
-    """Anything else with one row per image; split along with the batch."""
     decoded: Tensor | None = None
-    """uint8 (B, H, W, C), for memories that store the clean view; None if augmented."""
+
+    @classmethod
+    def without_pixels(cls, images: ImageSet) -> Self:
+        """Make a batch whose images are not decoded, for a method that asks for their features."""
+        return cls(NO_PIXELS, torch.from_numpy(images.labels.copy()), images)
+
+    @property
+    def has_pixels(self) -> bool:
+        """Whether its images have been decoded."""
+        return self.pixels is not NO_PIXELS
 
     def __len__(self) -> int:
         return self.labels.shape[0]

@@ -26,7 +26,9 @@ class LossOutput:
             `Gradients.outputs`.
 
     Example:
-        >>> LossOutput({"ce": ce}, logged={"accuracy": right.mean()}, outputs={"logits": logits})
+        ```python
+        LossOutput({"ce": ce}, logged={"accuracy": right.mean()}, outputs={"logits": logits})
+        ```
     """
 
     terms: Mapping[str, Tensor]

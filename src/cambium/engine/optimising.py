@@ -24,7 +24,18 @@ LEAST_EPOCHS = 4
 
 
 class Training(Settings):
-    """A trained method's settings extend these and change the defaults."""
+    """The settings of a `Trainer`. A trained method's settings extend these.
+
+    Args:
+        **fields: Any of the fields below, such as `epochs`, `lr` and `optimizer`.
+
+    Example:
+        ```python
+        class Settings(cambium.Training, cambium.Method.Settings):
+            epochs: int = 5  # another default
+            temperature: float = 2.0
+        ```
+    """
 
     epochs: NonNegativeInt = 1
     """Passes over a stage's images."""
@@ -56,7 +67,7 @@ class Training(Settings):
     """Below 5,000 images, cut the epochs in proportion, down to 4. Off if a number is given."""
 
     def batch_size_for(self, images: int) -> int:
-        """The batch size for so many images. Smaller batches keep up the number of updates."""
+        """Return the batch size for so many images. Smaller ones keep up the number of updates."""
         if not self.scale_batch_size or not 0 < images < FULL_STAGE:
             return self.batch_size
         batches = math.ceil(images / _in_proportion(self.batch_size, images, LEAST_BATCH_SIZE))
@@ -64,12 +75,13 @@ class Training(Settings):
         return math.ceil(images / batches)
 
     def epochs_for(self, images: int) -> int:
-        """The number of epochs for so many images. The schedule is compressed to fit them."""
+        """Return the number of epochs for so many images. The schedule is compressed to fit."""
         if not self.scale_epochs:
             return self.epochs
         return _in_proportion(self.epochs, images, LEAST_EPOCHS)
 
     def lr_at(self, epoch: int) -> float:
+        """Return an epoch's learning rate. Override this for a schedule of your own."""
         if self.schedule == "step":
             return self.lr * self.lr_decay ** sum(epoch >= m for m in self.milestones)
         if self.schedule == "constant":
@@ -79,7 +91,8 @@ class Training(Settings):
                 f"There is no schedule {self.schedule!r}. Choose one of "
                 f"{', '.join(get_args(Schedule))}, or override `lr_at` in the method's Settings."
             )
-        start, length = 0, self.epochs
+        start = 0
+        length = self.epochs
         if self.schedule == "restarts":
             # The last cosine takes the epochs that are left, so training never ends on a restart.
             last = max(1, (self.epochs + 1).bit_length() - 1) - 1
@@ -119,6 +132,7 @@ class StagedTraining(Training):
     """`lr_decay` in the first stage, if different."""
 
     def at(self, stage: int) -> Self:
+        """Return the settings for the stage of this index."""
         first = {name: getattr(self, f"first_{name}", None) for name in Training.model_fields}
         changes = {name: value for name, value in first.items() if value is not None}
         return self if stage else self.replace(**changes)
@@ -132,7 +146,8 @@ class Optimiser(NamedTensors):
 
     def __init__(self, training: Training) -> None:
         super().__init__(steps=torch.tensor(0))
-        self.settings, self.steps = training, 0
+        self.settings = training
+        self.steps = 0
 
     def restored(self) -> None:
         self.steps = int(self.tensors["steps"])
@@ -144,7 +159,7 @@ class Optimiser(NamedTensors):
         gradients: Mapping[str, Tensor],
         lr: float | Mapping[str, float],
     ) -> None:
-        """`lr` may differ by name. A parameter without a gradient gets no momentum and no decay."""
+        """Update the parameters that have a gradient. The others get no momentum and no decay."""
         if most := self.settings.clip_norm:
             share = (most / nn.utils.get_total_norm(gradients.values())).clamp(max=1)
             gradients = {name: gradient * share for name, gradient in gradients.items()}
@@ -159,7 +174,8 @@ class Optimiser(NamedTensors):
     def _move(
         self, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float
     ) -> None:
-        settings, moved = self.settings, {name: parameters[name] for name in gradients}
+        settings = self.settings
+        moved = {name: parameters[name] for name in gradients}
         tensors = list(moved.values())
         if not tensors:
             return

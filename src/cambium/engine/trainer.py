@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.engine.accumulating import Accumulator, Gradients, Loss
 from cambium.engine.core import Engine
@@ -22,19 +21,37 @@ GPU_CHECK_STEPS = 50  # looking at a loss makes the host wait for the device
 
 @dataclass(frozen=True)
 class Step:
+    """One update that `Trainer.steps` has made."""
+
     epoch: int
     batch: Batch
     gradients: Gradients
 
 
 class Trainer:
-    """Trains the parameters of `module` that require gradients.
+    """Trains the parameters of a module that require gradients.
 
-    A method that keeps `optimiser` as an attribute saves its momentum and step count, and may hand
-    it to a later trainer.
-    `phase` names it in the history and gives it randomness of its own.
-    `lr_scales` multiplies the rate of the parameters whose names begin so; the first match counts.
-    `whole_batches` is for a loss that compares a batch's images, and so cannot be split.
+    It owns the precision, micro-batches, the schedule, progress, the history and the check for
+    losses that are not finite.
+
+    Args:
+        engine: The method's engine.
+        module: What is trained.
+        training: The epochs, the batch size, the optimiser and its schedule.
+        phase: Names this training in the history, and gives it randomness of its own.
+        optimiser: An earlier trainer's `optimiser`, to go on with its momentum and step count.
+            A method that keeps it as an attribute saves both.
+        lr_scales: Factors for the rate of the parameters whose names begin so. The first match
+            counts.
+        whole_batches: For a loss that compares a batch's images, and so cannot be split.
+
+    Example:
+        ```python
+        def loss(batch):
+            return F.cross_entropy(self.head(self.net(batch.pixels)), batch.labels)
+
+        Trainer(self.engine, self, self.settings).fit(loss, stage.images.augmented())
+        ```
     """
 
     def __init__(
@@ -60,7 +77,10 @@ class Trainer:
                 f"A Trainer's fourth argument is the phase's name, not {type(phase).__name__}. "
                 "The `Training` settings choose the optimiser."
             )
-        self.engine, self.module, self.settings, self.phase = engine, module, training, phase
+        self.engine = engine
+        self.module = module
+        self.settings = training
+        self.phase = phase
         self.optimiser = optimiser or Optimiser(training)
         self.optimiser.settings = training
         self.epoch = self.position = 0  # of the batch in hand
@@ -72,7 +92,17 @@ class Trainer:
         }
 
     def batches(self, data: ImageSet | Batch) -> Iterator[Batch]:
-        """Every epoch's batches, shuffled. A `Batch` stands for data that is already tensors."""
+        """Yield the shuffled batches of every epoch, for a loop of the method's own.
+
+        Args:
+            data: Images, or one `Batch` of data that is tensors already.
+
+        Example:
+            ```python
+            for batch in trainer.batches(stage.images.augmented()):
+                trainer.apply(trainer.gradients(loss, batch))
+            ```
+        """
         settings, engine = self.settings, self.engine
         count = len(data)
         batch_size = settings.batch_size_for(count)
@@ -81,25 +111,26 @@ class Trainer:
             count -= count % batch_size
         if not (total := epochs * count):
             return
-        load = engine.loader(data)
-        with progress.bar(self.phase.capitalize(), total, engine.progress) as advance:
-            for epoch in range(epochs):
-                self.scheduled_epoch = epoch * settings.epochs // epochs
-                rows = engine.shuffled(len(data), batch_size, self.phase, epoch)
-                rows = rows[: math.ceil(count / batch_size)]
-                for position, batch in enumerate(load(rows, self.phase, epoch)):
-                    self.epoch, self.position = epoch, position
-                    if engine.preview and not epoch:
-                        engine.preview(batch.images, batch)
-                    yield batch
-                    advance(len(batch))
+        steps = math.ceil(count / batch_size)
+        orders = (
+            engine.shuffled(len(data), batch_size, self.phase, epoch)[:steps]
+            for epoch in range(epochs)
+        )
+        for epoch, position, batch in engine.stream(engine.loader(data), orders, self.phase, total):
+            self.epoch, self.position = epoch, position
+            self.scheduled_epoch = epoch * settings.epochs // epochs
+            yield batch
 
     def gradients(self, loss: Loss, batch: Batch) -> Gradients:
-        """Accumulated over pieces of the batch where that is faster, or needed to fit."""
-        return self._accumulator(loss, batch, self.phase, self.optimiser.steps)
+        """Compute the gradient of a loss on one batch, in micro-batches where that helps.
+
+        Returns:
+            The gradient by parameter name, with the loss's terms, logged values and outputs.
+        """
+        return self._accumulator(self.engine, loss, batch, self.phase, self.optimiser.steps)
 
     def apply(self, gradients: Gradients) -> None:
-        """One optimiser step, at the current epoch's learning rate."""
+        """Take one optimiser step at the current epoch's learning rate, and record it."""
         engine = self.engine
         if engine.device.type == "cpu" or self.optimiser.steps % GPU_CHECK_STEPS == 0:
             for name, value in gradients.terms.items():
@@ -111,13 +142,13 @@ class Trainer:
         self.optimiser.step(self._accumulator.trained, gradients.tensors, self._lr(gradients))
         when = (engine.stage, self.phase, self.epoch)
         engine.history.add(when, gradients.terms, gradients.images, gradients.logged)
-        if engine.onlooker:
-            engine.onlooker(self.phase, self.epoch, gradients.terms | gradients.logged)
+        for callback in engine.callbacks:
+            callback.on_step_end(self.phase, self.epoch, gradients.terms | gradients.logged)
 
     def steps(
         self, loss: Loss, images: ImageSet | Batch, prepare: Callable[[Batch], Batch] | None = None
     ) -> Iterator[Step]:
-        """Yields after each update. `prepare` makes batch-wide choices, before any splitting."""
+        """Train as `fit` does, and yield after each update."""
         for batch in self.batches(images):
             if prepare:
                 with torch.no_grad(), kernels.computing_in(self.engine.hardware.training_dtype):
@@ -130,9 +161,17 @@ class Trainer:
     def fit(
         self, loss: Loss, images: ImageSet | Batch, prepare: Callable[[Batch], Batch] | None = None
     ) -> None:
+        """Train for all epochs.
+
+        Args:
+            loss: From a `Batch` to a scalar, a dict of named scalars or a `LossOutput`.
+            images: Images, or one `Batch` of data that is tensors already.
+            prepare: Changes each whole batch without gradients, before it is split.
+        """
         deque(self.steps(loss, images, prepare), maxlen=0)
 
     def _lr(self, gradients: Gradients) -> float | dict[str, float]:
+        """Return the current learning rate, or each parameter's if some are scaled."""
         usual = self.settings.lr_at(self.scheduled_epoch)
         if not self._scaled:
             return usual

@@ -2,34 +2,46 @@
 
 import logging
 import time
-from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.nn import functional as F
 
 import cambium
 from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
-from cambium.engine import distributed
+from cambium.engine import distributed, randomness
+from cambium.engine.core import Callback
 from cambium.engine.encoding import Pretrained
-from cambium.experiments import costs, machine, staging
+from cambium.experiments import machine
 from cambium.experiments.benchmark_data import BenchmarkData
-from cambium.experiments.board import Board
-from cambium.experiments.examining import Examination, examine
+from cambium.experiments.callbacks import (
+    OnlineScorer,
+    PeriodicEvaluator,
+    TensorBoardLogger,
+    summary_writer_class,
+)
+from cambium.experiments.evaluation import (
+    ForwardTransfer,
+    StageEvaluation,
+    confusions,
+    evaluate_stage,
+    prompt_usage,
+)
 from cambium.experiments.options import RunOptions
-from cambium.experiments.probing import Prober
-from cambium.experiments.results import Result, StageResult
+from cambium.experiments.results import Online, Result, StageResult
 from cambium.experiments.run_folder import BOARD, MODEL, RunFolder
-from cambium.experiments.teaching import Lesson
+from cambium.experiments.scenarios import build_scenario
 from cambium.methods import registry
+from cambium.methods.base import Method
 from cambium.model.io import reopen
 from cambium.model.model import Model
+from cambium.parts.memory import ImageMemory
+from cambium.parts.reservoir import Reservoir
 from cambium.store import fingerprints
 from cambium.store.files import holding_lock
 
@@ -37,20 +49,22 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 5  # less work than this is cheaper to repeat than to save
 BYTES_A_SECOND = 2e7  # a further second for so much state, which takes a tenth of that to write
-CONFUSIONS = 100  # the most frequent ones are recorded
+USUAL_BATCH = 32  # in a stream, for methods that have no batch size of their own
 
 
 class Benchmark:
+    """One model on one scenario. `started` is the moment from which the run's time counts."""
+
     def __init__(
         self, options: RunOptions, model: Model, data: BenchmarkData, started: float
     ) -> None:
-        self.model, self.started, self.test_every = model, started, options.test_every
-        self.boundaries, self.tensorboard = options.boundaries, options.tensorboard
+        self.options = options
+        self.model = model
+        self.started = started
         self.reference: Result | None = None
-        self.read_options = options.for_reading()
-        method, engine = model.method, model.engine
         model.settle_decoding(data.train)
-        self.scenario = staging.build(options, data, engine.view)
+        method, engine = model.method, model.engine
+        self.scenario = build_scenario(options, data, engine.view)
         model.plan = Plan(len(self.scenario.totals), len(self.scenario.classes))
         self.settings: dict[str, Any] = {
             "cambium": cambium.__version__,
@@ -68,55 +82,38 @@ class Benchmark:
         }
 
     def run(self, folder: RunFolder | None) -> Result:
-        stages, scenario = self._resume(folder) if folder else [], self.scenario
+        """Run the stages that the folder's checkpoint lacks, and write the results there."""
+        stages = self._resume(folder) if folder else []
         distributed.gathered(None)  # all have read the checkpoint before the first replaces it
         written = folder if distributed.leads() else None
         earlier_seconds = sum(stage.learn_seconds + stage.test_seconds for stage in stages)
-        engine, prober = self.model.engine, Prober(self.model, scenario, self.test_every)
-        left, unsaved = scenario.train_images - sum(stage.train_images for stage in stages), 0.0
-        logs = written.path / BOARD if written and self.tensorboard else None
-        with (
-            progress.bar("Whole run", left, engine.progress) as advance,
-            closing(Board(logs)) as board,
-        ):
-            while True:
-                is_last = len(stages) + 1 == len(scenario.totals)
-                stage, found = self._stage(len(stages), prober, board, is_last and bool(written))
-                stages.append(stage)
-                board.add_stage(len(stages), stage)
-                advance(stage.train_images)
-                if is_last:
-                    break
-                unsaved += stage.learn_seconds
-                trained = stage.history and engine.backbone.pretrained
-                costly = CHECKPOINT_SECONDS + costs.stored_bytes(self.model.method) / BYTES_A_SECOND
-                if written and (trained or unsaved > costly):
-                    written.save_stage(self.model, stages)
-                    unsaved = 0.0
-        method = self.model.method
+        last_test = self._run_stages(stages, written)
+        method, engine = self.model.method, self.model.engine
+        memories = [part for part in method.modules() if isinstance(part, ImageMemory | Reservoir)]
         result = Result.of(
             stages,
-            found.evaluation,
+            last_test.evaluation,
             settings=self.settings,
             seconds=earlier_seconds + time.perf_counter() - self.started,
             peak_memory_mb=machine.peak_memory_mb(),
             peak_gpu_memory_mb=machine.peak_gpu_memory_mb(engine.device),
             images_encoded=engine.features.encoded,
-            parameters=costs.parameters(method),
-            stored_bytes=costs.stored_bytes(method),
-            exemplars=costs.exemplars(method),
-            confusions=self._confusions(found.predicted),
-            prompt_usage=self._prompt_usage(),
+            parameters=sum(parameter.numel() for parameter in method.parameters()),
+            stored_bytes=_stored_bytes(method),
+            exemplars=sum(map(len, memories)),
+            confusions=confusions(self.scenario, last_test.predicted),
+            prompt_usage=prompt_usage(self.model, self.scenario),
             folder=folder.path if folder else None,
         )
-        result = result.against(self.reference) if self.reference else result
+        if self.reference:
+            result = result.against(self.reference)
         if written:
-            self.model.read_options = self.read_options
-            written.finish(self.model, result, scenario.test, found)
+            self.model.read_options = self.options.for_reading()
+            written.finish(self.model, result, self.scenario.test, last_test)
         return result
 
     def encode_in_turn(self, locks: Path) -> None:
-        """Fills the cache while other runs that need the same features wait for them."""
+        """Fill the cache while other runs that need the same features wait for them."""
         engine, method, scenario = self.model.engine, self.model.method, self.scenario
         encoders = [each for each in method.encoders().values() if isinstance(each, Pretrained)]
         if not (encoders and engine.features.on_disk and engine.backbone.pretrained):
@@ -136,20 +133,6 @@ class Benchmark:
                 for encoder in encoders:
                     engine.features(images.with_view(engine.view), encoder)
 
-    def _confusions(self, predicted: np.ndarray) -> list[tuple[str, str, int]]:
-        names, labels = self.scenario.classes, self.scenario.test.labels.tolist()
-        pairs = zip(labels, predicted.tolist(), strict=True)
-        wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
-        return [(names[a], names[b], count) for (a, b), count in wrong.most_common(CONFUSIONS)]
-
-    def _prompt_usage(self) -> list[list[float]] | None:
-        test = ImageSet.unlabelled(self.scenario.test.sources).with_view(self.model.engine.view)
-        if (weights := self.model.method.prompt_weights(test)) is None:
-            return None
-        sums = torch.zeros(len(self.scenario.totals), weights.shape[1])
-        sums.index_add_(0, torch.tensor(self.scenario.test_stages), weights)
-        return (100 * F.normalize(sums, p=1)).tolist()
-
     def _resume(self, folder: RunFolder) -> list[StageResult]:
         stages = folder.stages_done()
         if stages:
@@ -157,38 +140,123 @@ class Benchmark:
             log.warning("Resuming after stage %d of %d.", len(stages), len(self.scenario.totals))
         return stages
 
-    def _stage(
-        self, index: int, prober: Prober, board: Board, for_saving: bool
-    ) -> tuple[StageResult, Examination]:
-        """`for_saving` also gives confidences. Calibrating for them is not on the run's clock."""
+    def _run_stages(self, stages: list[StageResult], written: RunFolder | None) -> StageEvaluation:
+        """Append the result of each remaining stage to `stages`, and return the last test."""
+        model, scenario = self.model, self.scenario
+        transfer = ForwardTransfer(model, scenario)
+        evaluator = PeriodicEvaluator(model, scenario, self.options.test_every)
+        writer = None
+        if written and self.options.tensorboard:
+            writer = summary_writer_class()(str(written.path / BOARD))
+        images_left = scenario.train_images - sum(stage.train_images for stage in stages)
+        unsaved_seconds = 0.0
+        with (
+            progress.bar("Whole run", images_left, model.engine.progress) as advance,
+            closing(writer) if writer else nullcontext(),
+        ):
+            for index in range(len(stages), len(scenario.totals)):
+                is_last = index + 1 == len(scenario.totals)
+                loggers = [TensorBoardLogger(writer, index)] if writer else []
+                calibrates = is_last and bool(written)
+                stage, test = self._run_stage(index, transfer, evaluator, loggers, calibrates)
+                stages.append(stage)
+                for logger in loggers:
+                    logger.log_result(stage)
+                advance(stage.train_images)
+                unsaved_seconds += stage.learn_seconds
+                if written and not is_last and self._is_worth_saving(stage, unsaved_seconds):
+                    written.save_stage(model, stages)
+                    unsaved_seconds = 0.0
+        return test
+
+    def _is_worth_saving(self, stage: StageResult, unsaved_seconds: float) -> bool:
+        if stage.history and self.model.engine.backbone.pretrained:
+            return True
+        cost = CHECKPOINT_SECONDS + _stored_bytes(self.model.method) / BYTES_A_SECOND
+        return unsaved_seconds > cost
+
+    def _run_stage(
+        self,
+        index: int,
+        transfer: ForwardTransfer,
+        evaluator: PeriodicEvaluator,
+        loggers: Sequence[Callback],
+        calibrates: bool,
+    ) -> tuple[StageResult, StageEvaluation]:
+        """Train and test one stage. Calibrating for confidences is not on the run's clock."""
         model, scenario = self.model, self.scenario
         known, total = [0, *scenario.totals][index : index + 2]
-        lesson = Lesson(prober, index, self.boundaries, board)
+        images = scenario.train(index).with_view(model.engine.view)
         start, cpu_start = time.perf_counter(), time.process_time()
-        forward_transfer = prober.forward_transfer(index)
-        before = time.perf_counter()
-        online = lesson.give()
-        model.engine.features.release(lesson.images)
-        learnt, cpu_seconds = time.perf_counter(), time.process_time() - cpu_start
-        calibration = model.calibration if for_saving else None
-        resumed, cpu_start = time.perf_counter(), time.process_time()
-        self.started += resumed - learnt
-        found = examine(model, scenario, index, calibration)
+        forward_transfer = transfer.before_stage(index)
+        training_start = time.perf_counter()
+        online = self.train_stage(index, images, evaluator, loggers)
+        model.engine.features.release(images)
+        training_end = time.perf_counter()
+        cpu_seconds = time.process_time() - cpu_start
+        calibration = model.calibration if calibrates else None
+        test_start, cpu_start = time.perf_counter(), time.process_time()
+        self.started += test_start - training_end
+        test = evaluate_stage(model, scenario, index, calibration)
+        test_seconds = training_start - start + time.perf_counter() - test_start
         stage = StageResult.of(
-            found.evaluation,
+            test.evaluation,
             classes=scenario.classes[known:total],
             domain=scenario.domains and scenario.domains[index],
             seen=total,
-            train_images=len(lesson.images),
-            test_images=len(found.predicted),
-            during=prober.probes,
+            train_images=len(images),
+            test_images=len(test.predicted),
+            during=evaluator.probes,
             online=online,
             forward_transfer=forward_transfer,
-            other_heads=found.other_heads,
+            other_heads=test.other_heads,
             history=model.engine.history.of_stage(),
             reduced_micro_batch=model.engine.history.reduced_micro_batch,
-            learn_seconds=learnt - before - prober.seconds,
-            test_seconds=before - start + prober.seconds + time.perf_counter() - resumed,
+            learn_seconds=training_end - training_start - evaluator.seconds,
+            test_seconds=test_seconds + evaluator.seconds,
             cpu_seconds=cpu_seconds + time.process_time() - cpu_start,
         )
-        return stage, found
+        return stage, test
+
+    def train_stage(
+        self,
+        index: int,
+        images: ImageSet,
+        evaluator: PeriodicEvaluator,
+        loggers: Sequence[Callback],
+    ) -> Online | None:
+        """Give the model one stage, whole or as a stream. Return its online scores, if asked."""
+        model, boundaries = self.model, self.options.boundaries
+        whole_stage = not boundaries or (
+            boundaries == "given" and "online-scoring" in model.method.offers
+        )
+        scorer = OnlineScorer(model, self.scenario, images, whole_stage) if boundaries else None
+        callbacks = [*loggers, scorer] if scorer else [*loggers]
+        evaluator.start_stage(index)
+        model.engine.history.clear()
+        if whole_stage:
+            model.learn_stage(images, [*callbacks, evaluator] if evaluator.every else callbacks)
+        elif len(images):
+            if model.method.feature_head is not None:
+                model.method.encode(images)  # frozen features are far quicker in one go
+            epochs = self._stream_order(index, len(images))
+            for epoch in model.learn_stream(model.stream_loader(images), epochs, callbacks):
+                evaluator.count_update("stream", epoch, in_stream=True)
+        return scorer.result() if scorer else None
+
+    def _stream_order(self, index: int, count: int) -> list[list[np.ndarray]]:
+        """Return the rows of each batch of each epoch. A blurred stage is in order already."""
+        settings = self.model.method.settings
+        batch_size = getattr(settings, "batch_size", USUAL_BATCH)
+        epochs = []
+        for epoch in range(getattr(settings, "epochs", 1)):
+            order = np.arange(count)
+            if epoch or self.options.boundaries != "blurred":
+                randomness.generator(self.options.seed, "stream", index, epoch).shuffle(order)
+            epochs.append(np.split(order, range(batch_size, count, batch_size)))
+        return epochs
+
+
+def _stored_bytes(method: Method) -> int:
+    """Return the size of all of a method's state, exemplars included."""
+    return sum(tensor.nbytes for tensor in method.state_dict().values())

@@ -34,7 +34,7 @@ DECIDING |= set(ReadOptions.model_fields)
 
 @dataclass(frozen=True)
 class BenchmarkData:
-    """Both sets are numbered alike, and every class has a training image."""
+    """The images of a run. Both sets are numbered alike, and every class has a training image."""
 
     train: ImageSet
     test: ImageSet
@@ -42,7 +42,7 @@ class BenchmarkData:
 
 
 def list_images(options: RunOptions, shown: bool = False) -> Splits:
-    """Lists the run's images without opening them. `shown` prints what was found."""
+    """List the run's images without opening them. `shown` prints what was found."""
     data, test_data, reading = options.data, options.test_data, options.for_reading()
     if options.reads_domains:
         data = _domains(data, shown)
@@ -75,12 +75,15 @@ def _domains(data: Any, shown: bool) -> Splits:
 
 
 def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkData:
+    """Check the listed images, and split off test or validation images where they are needed."""
     limits = (options.train_per_class, options.test_per_class) if listed.test else (None, None)
     sets = [
         _first(each, most) for each, most in zip(listed, limits, strict=True) if each is not None
     ]
-    unread = bool(options.validation and listed.test)  # the test images are not even opened
-    (train, *tests), skipped = screen(*sets[: 2 - unread], skip=options.skip_unreadable)
+    unread = bool(options.validation and listed.test)
+    if unread:  # the test images are not even opened
+        sets = sets[:1]
+    (train, *tests), skipped = screen(*sets, skip=options.skip_unreadable)
     train = train.numbered_as([train.classes[label] for label in train.present])
     groups = copy_groups(train, screen, options.cache) if options.validation or not tests else {}
     if tests:
@@ -116,6 +119,7 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
 
 
 def _first(images: ImageSet, most: int | None) -> ImageSet:
+    """Return the first so many images of each class."""
     if most is None or not len(images):
         return images
     return images.subset(
@@ -124,7 +128,7 @@ def _first(images: ImageSet, most: int | None) -> ImageSet:
 
 
 def fingerprint(*sets: ImageSet) -> str:
-    """Of content, labels and order; not of file names."""
+    """Return a hash of the images' content, labels and order, but not of their file names."""
     digest = hashlib.sha256()
     for images in sets:
         digest.update(repr((len(images), images.classes)).encode())

@@ -17,6 +17,7 @@ from cambium.engine.hardware import return_freed_memory
 
 
 def describe(engine: Engine) -> dict[str, Any]:
+    """Return what a run's settings record of the machine and the libraries."""
     on_gpu = engine.device.type == "cuda"
     return {
         "device": str(engine.device),
@@ -34,7 +35,7 @@ def describe(engine: Engine) -> dict[str, Any]:
 
 
 def reset_peak_memory() -> bool:
-    """Starts the peaks afresh for the next run. Returns whether the host's could be reset."""
+    """Start the peaks afresh for the next run. Return whether the host's could be reset."""
     gc.collect()  # a finished run's objects refer to each other
     return_freed_memory()
     for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
@@ -46,7 +47,7 @@ def reset_peak_memory() -> bool:
 
 
 def peak_memory_mb() -> float | None:
-    """The largest resident size since the start or `reset_peak_memory`; unknown on Windows."""
+    """Return the largest resident size since the start or the last reset. Windows gives None."""
     # On Linux, `ru_maxrss` starts at the parent's peak and cannot be reset.
     with suppress(OSError):
         if peak := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
@@ -60,4 +61,5 @@ def peak_memory_mb() -> float | None:
 
 
 def peak_gpu_memory_mb(device: torch.device) -> float | None:
+    """Return the most memory that tensors have taken on a CUDA device, or None for others."""
     return torch.cuda.max_memory_allocated(device) / 1e6 if device.type == "cuda" else None

@@ -156,18 +156,17 @@ class RunOptions(ReadOptions, ModelOptions):
 
     def method_class(self) -> type[Method]:
         """Import the plugins, check the method's settings, and return the method."""
-        from cambium.experiments import board
+        from cambium.experiments.callbacks import summary_writer_class
         from cambium.methods import registry
-        from cambium.model.streaming import require_online
 
         for path in self.plugins:
             plugins.import_file(path)
         method = registry.resolve(self.method)
         self.settings_for(method)
         if self.tensorboard:
-            board.writer_class()
+            summary_writer_class()
         if self.boundaries:
-            require_online(method, self.boundaries == "given")
+            method.require_online(self.boundaries == "given")
         return method
 
     def resolved(self) -> dict[str, Any]:

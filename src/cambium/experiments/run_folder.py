@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from cambium.data.images import ImageSet
 from cambium.engine import distributed
 from cambium.errors import CambiumError, some
-from cambium.experiments.examining import Examination
+from cambium.experiments.evaluation import StageEvaluation
 from cambium.experiments.results import Result, StageResult
 from cambium.model.model import Model
 from cambium.store import fingerprints, versions
@@ -155,7 +155,7 @@ class RunFolder:
         model.save(self.checkpoint / MODEL, note=str(len(stages)), overwrite=True)
         versions.prune(self.checkpoint / MODEL, 1)
 
-    def finish(self, model: Model, result: Result, test: ImageSet, found: Examination) -> None:
+    def finish(self, model: Model, result: Result, test: ImageSet, found: StageEvaluation) -> None:
         """`results.json` goes last: with it the run is complete."""
         keep = versions.KEPT_VERSIONS if self.finished() else 1
         with versions.locked(self.path / MODEL):
@@ -196,7 +196,7 @@ class RunFolder:
         write_atomically(self._progress, json.dumps(content).encode())
 
 
-def _predictions(test: ImageSet, found: Examination) -> bytes:
+def _predictions(test: ImageSet, found: StageEvaluation) -> bytes:
     columns = (test.sources, test.labels.tolist(), found.predicted.tolist(), found.confidences)
     rows = [
         (source.name, test.classes[label], test.classes[best], f"{confidence:.4f}")

@@ -1,4 +1,4 @@
-"""From options to results: one benchmark for each seed, each in its folder."""
+"""Running a benchmark from options: for each seed its reference, its method and its baseline."""
 
 import logging
 import os
@@ -13,13 +13,14 @@ from typing import Any
 
 from cambium.engine import distributed
 from cambium.errors import CambiumError, some
-from cambium.experiments import baseline, benchmark_data, machine
+from cambium.experiments import benchmark_data, machine
 from cambium.experiments.benchmark import Benchmark
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.configs import one_per_seed
+from cambium.experiments.evaluation import evaluate_stage
 from cambium.experiments.options import RunOptions
 from cambium.experiments.processes import on_devices
-from cambium.experiments.results import Result
+from cambium.experiments.results import Baseline, Result, Summary
 from cambium.experiments.run_folder import (
     RESULTS,
     RunFolder,
@@ -27,6 +28,7 @@ from cambium.experiments.run_folder import (
     is_finished,
     require_own_files,
 )
+from cambium.methods import registry
 from cambium.methods.network import NetMethod
 from cambium.model.model import Model
 from cambium.store import fingerprints
@@ -35,10 +37,26 @@ from cambium.store.files import inside
 log = logging.getLogger(__name__)
 
 REFERENCE = "joint"
+BASELINE = "simplecil"
 
 
 def run(config: str | os.PathLike[str] | None = None, **options: Any) -> Result:
-    """Runs one benchmark. The options are the fields of `RunOptions`, and override the config."""
+    """Run one benchmark: learn a dataset stage by stage, and test after each stage.
+
+    Args:
+        config: A TOML file, a recipe's name or a PILOT config, which gives options.
+        **options: Fields of `RunOptions`, such as `method`, `data`, `increment` and `out`. They
+            override the config.
+
+    Returns:
+        The accuracies after every stage, with the run's settings and costs.
+
+    Example:
+        ```python
+        result = cambium.run(method="simplecil", data="digits", increment=2)
+        print(result.final_accuracy)
+        ```
+    """
     runs = one_per_seed(config, options)
     if len(runs) > 1:
         raise CambiumError("`run` takes one seed; `cambium.run_seeds` takes several.")
@@ -47,7 +65,21 @@ def run(config: str | os.PathLike[str] | None = None, **options: Any) -> Result:
 
 
 def run_seeds(config: str | os.PathLike[str] | None = None, **options: Any) -> list[Result]:
-    """`run` for each of a list of seeds, each in a subfolder of `out`."""
+    """Run a benchmark once for each of several seeds, each in a subfolder of `out`.
+
+    Args:
+        config: As for `run`.
+        **options: As for `run`, with a list for `seed`.
+
+    Returns:
+        One result for each seed, in the order given.
+
+    Example:
+        ```python
+        results = cambium.run_seeds(method="simplecil", data="digits", seed=[1, 2, 3])
+        print([result.final_accuracy for result in results])
+        ```
+    """
     runs = one_per_seed(config, options)
     return list(execute(runs, shown=runs[0].progress))
 
@@ -59,8 +91,9 @@ def execute(
     locks: Path | None = None,
     shown: bool = False,
 ) -> Iterator[Result]:
-    """Runs that differ only in their seed. Without `out`, they get a folder in `default_parent`.
+    """Carry out runs that differ only in their seed, and yield their results.
 
+    Without `out`, they get a folder in `default_parent`.
     `data` spares reading it again. Runs with the same `locks` take turns to encode it.
     `shown` prints what was found in the data.
     """
@@ -70,6 +103,7 @@ def execute(
 
 
 def _follow(runs: Sequence[RunOptions], default_parent: Path | None, locks: Path | None) -> None:
+    """Take the same steps as the main process, on another device."""
     deque(_execute(runs, default_parent, None, locks, False), maxlen=0)
 
 
@@ -80,11 +114,13 @@ def _execute(
     locks: Path | None,
     shown: bool,
 ) -> Iterator[Result]:
-    started, first = time.perf_counter(), runs[0]
-    kind = first.method_class()
+    started = time.perf_counter()
+    first = runs[0]
+    method_class = first.method_class()
     if first.reference and first.out and first.reference.resolve() == first.out.resolve():
         raise CambiumError("The reference needs a folder of its own.")
-    out, seeds = first.out, [options.seed for options in runs]
+    out = first.out
+    seeds = [options.seed for options in runs]
     subfolders = [f"seed-{seed}" for seed in seeds] if len(runs) > 1 else [""]
     if out:
         distributed.led(partial(_folders_to_keep, out, subfolders, first.overwrite))
@@ -92,7 +128,7 @@ def _execute(
     if data is None:
         listed()  # missing data is refused before any download
     for options, subfolder in zip(runs, subfolders, strict=True):
-        model = Model(kind, **options.for_model())
+        model = Model(method_class, **options.for_model())
         data = data or benchmark_data.prepare(listed(), options, model.engine.screen)
         benchmark = Benchmark(options, model, data, started)
         if len(set(distributed.gathered(identity(benchmark.settings)))) > 1:
@@ -114,7 +150,7 @@ def _execute(
 
 
 def _folders_to_keep(out: Path, subfolders: list[str], overwrite: bool) -> list[str]:
-    """Returns the finished seeds of an unfinished command, and checks the others' folders."""
+    """Return the finished seeds of an unfinished command, and check the others' folders."""
     finished = [name for name in subfolders if is_finished(out / name)]
     kept = [] if overwrite or finished == subfolders else finished
     for name in subfolders:
@@ -131,7 +167,7 @@ def _run_in(
     subfolder: str,
     locks: Path | None,
 ) -> Result:
-    """Claims the folder before any work, and runs the reference, the method and the baseline."""
+    """Claim the folder before any work, and run the reference, the method and the baseline."""
     # A run that was stopped during its baseline has written everything else.
     written = None
     if folder and not options.overwrite:
@@ -147,19 +183,40 @@ def _run_in(
             machine.reset_peak_memory()
             benchmark.started += time.perf_counter() - before
         result = written or benchmark.run(folder)
-        if options.frozen_baseline and baseline.is_lacking(result, benchmark.model):
-            frozen = baseline.frozen_baseline(benchmark.model, benchmark.scenario, options)
-            result = result.with_baseline(frozen)
+        if options.frozen_baseline and _lacks_baseline(result, benchmark.model):
+            result = result.with_baseline(_frozen_baseline(benchmark))
             if folder and distributed.leads():
                 folder.write_result(result)
     return result
 
 
+def _lacks_baseline(result: Result, model: Model) -> bool:
+    """Return whether the run trained on a pre-trained backbone, and has no baseline yet."""
+    trained = bool(result.parameters) or any(stage.history for stage in result.stages)
+    return trained and model.engine.backbone.pretrained and result.frozen_baseline is None
+
+
+def _frozen_baseline(benchmark: Benchmark) -> Baseline:
+    """Learn and test the same stages with class means of the untouched backbone's features."""
+    started = time.perf_counter()
+    options, scenario, trained = benchmark.options, benchmark.scenario, benchmark.model
+    engine = options.engine(trained.engine.backbone, trained.engine.view, options.seed)
+    model = Model.from_engine(engine, registry.by_name(BASELINE), {}, options.precision)
+    curve = []
+    for index in range(len(scenario.totals)):
+        if len(images := scenario.train(index)):
+            model.learn_stage(images)
+            engine.features.release(images)
+        curve.append(evaluate_stage(model, scenario, index).evaluation.top1)
+    seconds = time.perf_counter() - started
+    return Baseline(**dict(Summary.of(curve)), method=BASELINE, top1=curve, seconds=seconds)
+
+
 def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkData) -> Result:
-    """The joint run in `path`. If there is none, it is made, with the method's way of training."""
+    """Return the joint run in `path`. If there is none, make it, training as the method does."""
     if not distributed.led(partial(is_finished, path)):
-        own = run.settings["hyperparameters"]
-        shared = {name: own[name] for name in NetMethod.Settings.model_fields if name in own}
+        given = run.settings["hyperparameters"]
+        shared = {name: given[name] for name in NetMethod.Settings.model_fields if name in given}
         if options.scenario == "class" and shared.get("softmax") == "current":
             del shared["softmax"]  # classes of different stages would never meet
         model = Model(REFERENCE, **options.model_copy(update={"settings": shared}).for_model())
@@ -170,7 +227,8 @@ def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkD
         with folder.claimed(overwrite=False):
             joint.run(folder)
     reference = Result.read(path / RESULTS)
-    theirs, ours = _protocol(reference.settings), _protocol(run.settings | {"method": REFERENCE})
+    theirs = _protocol(reference.settings)
+    ours = _protocol(run.settings | {"method": REFERENCE})
     if differing := [name for name in ours if ours[name] != theirs[name]]:
         raise CambiumError(
             f"The run in {path} is no reference for this one: it has another {some(differing)}."
@@ -179,6 +237,7 @@ def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkD
 
 
 def _protocol(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in which a reference must agree with a run."""
     return {
         "method": settings["method"],
         "dataset": settings["data"]["fingerprint"],

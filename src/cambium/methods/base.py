@@ -1,4 +1,4 @@
-"""What every method implements and declares."""
+"""The base classes of all methods: what a method implements and what it declares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -7,16 +7,16 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from cambium import progress, settings
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
+from cambium.engine.trainer import Trainer
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.heads.base import Head
-from cambium.nets import kernels
+from cambium.settings import Settings as BaseSettings
 
 Need = Literal["vit", "stored-images", "boundaries", "plan", "new-classes"]
 """
@@ -27,18 +27,59 @@ plan           the numbers of stages and classes in advance
 new-classes    every stage brings new classes
 """
 Offer = Literal["order-independence", "merging", "exact-removal", "online-scoring"]
-"""`online-scoring`: within a stage it sees no label before its batch, and `scores_now` holds."""
+"""`online-scoring`: within a stage it sees no label before its batch, and can score at any time."""
 Ability = TypeVar("Ability")
 Inputs = Mapping[str, Tensor]
 Scores = dict[str, Tensor]
+"""What `forward` returns: (images, classes) tensors by name, with the one that predicts first."""
+
+
+class NamedScores(dict[str, Tensor]):
+    """A method's scores as its callers get them: the ones that predict, and any others."""
+
+    @property
+    def prediction(self) -> Tensor:
+        """The scores by which the model predicts, (images, classes)."""
+        return next(iter(self.values()))
+
+    @property
+    def others(self) -> Scores:
+        """The scores that a benchmark reports beside the prediction's."""
+        return dict(list(self.items())[1:])
 
 
 class Method(nn.Module, ABC):
-    """Its `state_dict` is all that is saved: whatever else it holds must follow from `grow`."""
+    """A way of learning continually. A subclass implements `grow`, `learn` and `forward`.
 
-    class Settings(settings.Settings):
+    Its `state_dict` is all that is saved: whatever else it holds must follow from `grow`.
+    A subclass with settings of its own declares `settings: Settings` after them, for type checkers.
+
+    Args:
+        settings: An instance of the class's `Settings`.
+        engine: What it works with. The model replaces `self.engine` for each stage.
+
+    Example:
+        ```python
+        @cambium.register("means")
+        class Means(cambium.Method):
+            def grow(self, layout):
+                old = getattr(self, "sums", torch.zeros(0, self.engine.backbone.width))
+                self.register_buffer("sums", F.pad(old, (0, 0, 0, len(layout.new))))
+
+            def learn(self, stage):
+                batch = self.engine.as_batch(self.encode(stage.images), stage.images)
+                self.sums.index_add_(0, batch.labels, batch.pixels)
+
+            def forward(self, inputs):
+                return F.normalize(inputs["features"]) @ F.normalize(self.sums).T
+        ```
+    """
+
+    class Settings(BaseSettings):
         pass
 
+    settings: BaseSettings
+    engine: Engine
     name: ClassVar[str]
     """Set by `register`."""
     needs: frozenset[Need] = frozenset()
@@ -55,9 +96,19 @@ class Method(nn.Module, ABC):
     trains_encoder = True
     """Whether anything that it learns goes into what turns images into features."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: BaseSettings, engine: Engine) -> None:
         super().__init__()
-        self.settings, self.engine = settings, engine
+        self.settings = settings
+        self.engine = engine
+
+    def use_engine(self, engine: Engine) -> None:
+        """Take over a stage's engine, with the submodules and trainers that hold the former one."""
+        former = self.engine
+        for module in self.modules():
+            trainers = [value for value in vars(module).values() if isinstance(value, Trainer)]
+            for holder in (module, *trainers):
+                if vars(holder).get("engine") is former:
+                    vars(holder)["engine"] = engine
 
     @property
     def feature_head(self) -> Head | None:
@@ -70,7 +121,7 @@ class Method(nn.Module, ABC):
         return head if isinstance(head, ability) and not self.trains_encoder else None
 
     def check(self, stage: Stage) -> None:
-        """Raises `UnsuitableError` for a stage that cannot be learnt. Nothing has changed yet."""
+        """Raise `UnsuitableError` for a stage that cannot be learnt. Nothing has changed yet."""
         if "plan" in self.needs:
             plan = stage.plan
             if plan is None:
@@ -94,75 +145,83 @@ class Method(nn.Module, ABC):
                 "These can: er, er-ace, der-dark, derpp, lda, simplecil and the default method."
             )
 
+    @classmethod
+    def require_online(cls, boundaries_given: bool) -> None:
+        """Raise `UnsuitableError` unless each batch can be scored before the method learns it."""
+        if boundaries_given and "online-scoring" in cls.offers:
+            return
+        if boundaries_given and "boundaries" in cls.needs:
+            raise UnsuitableError(
+                f"{cls.name} cannot be scored online: it does not learn batch by batch alone."
+            )
+        cls.require_streams()
+
     @abstractmethod
     def grow(self, layout: Layout) -> None:
-        """Builds the structure for a stage, without data. Loading calls it again for each stage."""
+        """Build the structure for a stage, without data. Loading calls it again for each stage."""
 
     @abstractmethod
-    def learn(self, stage: Stage) -> None: ...
+    def learn(self, stage: Stage) -> None:
+        """Learn the images of the stage that the method has just grown for."""
 
     def encoders(self) -> Mapping[str, Encoder]:
-        """What `forward` is given the features of, by name."""
+        """Return the encoders whose features `forward` is given, by name."""
         return {"features": PRETRAINED}
 
     def encode(self, images: ImageSet) -> Tensor:
-        """The features of all `encoders` side by side, on the CPU."""
+        """Return the features of all `encoders` side by side, on the CPU."""
         return torch.cat([self.engine.features(images, e) for e in self.encoders().values()], 1)
 
     @abstractmethod
     def forward(self, inputs: Inputs) -> Scores:
-        """(B, classes) by name. The first scores are the prediction; others are reported too."""
+        """Return (images, classes) scores: one tensor, or several by name. The first predicts."""
 
-    def __call__(self, inputs: Inputs) -> Scores:
+    def __call__(self, inputs: Inputs) -> NamedScores:
         """Run `forward`. A bare tensor is the method's only scores."""
         scores = super().__call__(inputs)
         if isinstance(scores, Tensor):
-            return {"head": scores}
+            return NamedScores(head=scores)
         if not (isinstance(scores, Mapping) and scores):
             raise CambiumError(
                 f"{self.name}'s forward must return an (images, classes) tensor of scores, or a "
                 "dict of them by name."
             )
-        return dict(scores)
+        return NamedScores(scores)
 
-    @torch.no_grad()
-    def scores_now(self, pixels: Tensor) -> Scores:
-        """`forward` for one batch that is on the device already, with no cache in between."""
-        with kernels.computing_in(self.engine.hardware.dtype):
-            return self.from_pixels(pixels)
-
-    def from_pixels(self, pixels: Tensor) -> Scores:
-        """The encoders and `forward` as one function, which is also what an export holds."""
-        backbone, encoders = self.engine.backbone, self.encoders().items()
-        inputs = {name: as_function(encoder, backbone)(pixels) for name, encoder in encoders}
+    def from_pixels(self, pixels: Tensor) -> NamedScores:
+        """Run the encoders and `forward` as one function, which is also what an export holds."""
+        backbone = self.engine.backbone
+        inputs = {
+            name: as_function(each, backbone)(pixels) for name, each in self.encoders().items()
+        }
         return self(inputs | {"pixels": pixels} if self.reads_pixels else inputs)
-
-    @property
-    def output_count(self) -> int:
-        """The number of classes that `outputs` scores, planned ones included; 0 if it has none."""
-        return 0
-
-    def outputs(self, images: ImageSet) -> Tensor:
-        """The head in training as it is now, on the CPU. It changes nothing.
-
-        Only a benchmark asks, before or in the middle of a stage, and only if there are any.
-        """
-        raise NotImplementedError
-
-    def pooled_scores(self, images: ImageSet) -> Scores:
-        """Scores for which test images, sorted by class, share evidence, as some papers' do.
-
-        Only a benchmark asks for them, and reports them as extras beside the honest figure.
-        """
-        return {}
-
-    def prompt_weights(self, images: ImageSet) -> Tensor | None:
-        """(images, prompts) on the CPU: how much each image uses each prompt, for a report."""
-        return None
 
 
 class StreamMethod(Method):
-    """Learns from one batch at a time, and is told nothing of where stages end."""
+    """A method that learns from one batch at a time, and is told nothing of where stages end.
+
+    It implements `observe` in place of `learn`. Its settings extend `Training`, whose `epochs` and
+    `batch_size` cut a whole stage into a stream.
+
+    Args:
+        settings: An instance of the class's `Settings`.
+        engine: What it works with.
+
+    Example:
+        ```python
+        class Online(cambium.StreamMethod):
+            def __init__(self, settings, engine):
+                super().__init__(settings, engine)
+                self.net = engine.backbone.trainable_copy()
+                self.head = LinearHead(engine.backbone.width)
+                self.trainer = cambium.Trainer(engine, self, settings)
+
+            def observe(self, batch):
+                self.trainer.apply(self.trainer.gradients(self.loss, batch))
+
+            ...  # grow, loss, encoders and forward
+        ```
+    """
 
     class Settings(Training, Method.Settings):
         pass
@@ -172,16 +231,8 @@ class StreamMethod(Method):
 
     @abstractmethod
     def observe(self, batch: Batch) -> None:
-        """`batch` is under the clean view; `engine.batch` makes an augmented one."""
+        """Learn one batch, which is under the clean view. `engine.batch` makes an augmented one."""
 
     def learn(self, stage: Stage) -> None:
-        engine, images, epochs = self.engine, stage.images, self.settings.epochs
-        with progress.bar("Stream", epochs * len(images), engine.progress) as advance:
-            load = engine.loader(images)
-            for epoch in range(epochs):
-                rows = engine.shuffled(len(images), self.settings.batch_size, "stream", epoch)
-                for batch in load(rows, "stream", epoch):
-                    if engine.preview and not epoch:
-                        engine.preview(batch.images, batch)
-                    self.observe(batch)
-                    advance(len(batch))
+        for batch in Trainer(self.engine, self, self.settings, "stream").batches(stage.images):
+            self.observe(batch)

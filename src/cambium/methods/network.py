@@ -62,7 +62,7 @@ class NetMethod(Method):
         They cannot while a benchmark scores online, where no label may be used before its batch.
         """
         fits = isinstance(self.head, Head)
-        return self.settings.head_start == "means" and fits and not self.engine.preview
+        return self.settings.head_start == "means" and fits and not self.engine.is_scored_online
 
     def check(self, stage: Stage) -> None:
         super().check(stage)

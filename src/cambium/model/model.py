@@ -29,13 +29,13 @@ from cambium.data.stage import Layout, Plan, Stage
 from cambium.data.transfers import to_device
 from cambium.data.view import View
 from cambium.defaults import Precision
-from cambium.engine.core import Engine
+from cambium.engine.core import Callback, Engine, Loader
 from cambium.engine.hardware import is_out_of_memory
 from cambium.engine.loading import Batch
 from cambium.errors import CambiumError, UnsuitableError, some
 from cambium.heads.base import Mergeable, Removable
 from cambium.methods import registry
-from cambium.methods.base import Method, Scores, StreamMethod
+from cambium.methods.base import Method, NamedScores, StreamMethod
 from cambium.model import migrations
 from cambium.model.calibration import Calibration
 from cambium.model.cross_validation import recalibrated
@@ -44,6 +44,7 @@ from cambium.model.options import ModelOptions
 from cambium.model.predictor import Prediction, Predictor, labels_named
 from cambium.model.record import Record, Retired
 from cambium.model.update_plan import Removal, Update, UpdatePlan, resemblances
+from cambium.settings import Settings
 from cambium.store import versions
 from cambium.tensors import TensorChunk, join_chunks, split_into_chunks
 
@@ -73,7 +74,6 @@ class Model:
         ```
     """
 
-    engine: Engine
     method: Method
     plan: Plan | None
     precision: Precision
@@ -135,8 +135,7 @@ class Model:
         name = method_class.name
         if "vit" in method_class.needs and engine.backbone.description.depth is None:
             raise UnsuitableError(f"{name} needs a plain ViT, unlike {engine.backbone.name}.")
-        self.engine = engine
-        self.method = self._new_method(method_class, method_class.Settings.parse(settings, name))
+        self.method = _new_method(method_class, method_class.Settings.parse(settings, name), engine)
         self.plan = None
         self.precision = precision
         self.classes = []
@@ -159,6 +158,11 @@ class Model:
         from cambium.model.io import pickled
 
         return pickled(self, self._ancestors)
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that the method holds: that of the latest stage."""
+        return self.method.engine
 
     @property
     def photos(self) -> dict[str, int]:
@@ -223,7 +227,7 @@ class Model:
             update = self._update(readable.with_view(self.engine.view), restore, relabel)
         finally:
             if self.ledger is ledger:  # nothing was learnt
-                self.engine.view = view
+                self._change_engine(view=view)
         self.remember_reading(**read_options)
         return replace(update, skipped=skipped)
 
@@ -247,15 +251,18 @@ class Model:
             ```
         """
         self.method.require_streams()
-        batch = read_pair(images, labels)
+        offered = read_pair(images, labels)
         retired = {*self.retired.removed, *self.retired.renamed}
-        for name, label in zip(batch.classes, self.labels_of(batch.classes), strict=True):
+        for name, label in zip(offered.classes, self.labels_of(offered.classes), strict=True):
             if label < 0 and names.key(name) in retired:
                 raise CambiumError(f"{name!r} was removed or renamed. `learn` can restore it.")
         if not self.classes:
-            self.settle_decoding(batch)
+            self.settle_decoding(offered)
+        offered = offered.with_view(self.engine.view)
+        takes_pixels = isinstance(self.method, StreamMethod)
+        batch = self.engine.batch(offered) if takes_pixels else Batch.without_pixels(offered)
         with self.engine.features.forgetting():
-            self.learn_batch(batch.with_view(self.engine.view))
+            self._learn_batch(batch)
         return self
 
     def remove(
@@ -388,7 +395,7 @@ class Model:
         """An uncalibrated predictor on the method itself, which holds until the next change."""
         return Predictor(self.method, self.engine.view, tuple(self.classes))
 
-    def scores(self, images: ImageSet, remember: bool = True) -> Scores:
+    def scores(self, images: ImageSet, remember: bool = True) -> NamedScores:
         """Return the method's named scores, as `Predictor.scores` does."""
         return self.scorer.scores(images, remember)
 
@@ -528,8 +535,8 @@ class Model:
         `class_names` gives, for each part, the names that its classes are merged under.
         """
         first = parts[0]
-        engine = copy.copy(first.engine)  # its view may be another than the first part's
-        engine.view = reduce(View.completed_by, (part.engine.view for part in parts))
+        view = reduce(View.completed_by, (part.engine.view for part in parts))
+        engine = replace(first.engine, view=view)
         settings = first.method.settings.model_dump()
         model = cls.from_engine(engine, type(first.method), settings, first.precision)
         model.retired = Retired.joined([part.retired for part in parts])
@@ -588,7 +595,7 @@ class Model:
 
     def settle_decoding(self, images: ImageSet) -> None:
         """Fix the view's open choices of decoding, if these training images call for them."""
-        self.engine.view = self.engine.screen.settled(self.engine.view, images)
+        self._change_engine(view=self.engine.screen.settled(self.engine.view, images))
 
     def keys_of(self, images: ImageSet) -> list[PhotoKey]:
         """Return the hashes by which the ledger knows each photo."""
@@ -621,17 +628,18 @@ class Model:
             self.grow(Layout(len(self.totals), len(self.classes), len(classes), self.plan))
             self._begin_stage(classes)
 
-    def learn_stage(self, images: ImageSet) -> None:
+    def learn_stage(self, images: ImageSet, callbacks: Sequence[Callback] = ()) -> None:
         """Learn readable images as they are: copies count again, and a failure is not undone."""
         classes = self._classes_with([images.classes[label] for label in images.present])
         images = images.numbered_as(classes).with_view(self.engine.view)
         stage = Stage(len(self.totals), len(self.classes), len(classes), self.plan, images=images)
-        self.method.check(stage)
-        self.engine.history.clear()
         try:
-            self.grow(Layout(stage.index, stage.known, stage.total, stage.plan))
-            with self.engine.seeded("learn"):
-                self.method.learn(stage)
+            with self._watched_by(callbacks):
+                self.method.check(stage)
+                self.engine.history.clear()
+                self.grow(Layout(stage.index, stage.known, stage.total, stage.plan))
+                with self.engine.seeded("learn"):
+                    self.method.learn(stage)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -648,23 +656,51 @@ class Model:
         self._begin_stage(classes)
         self._count(images.labels)
 
-    def learn_batch(self, images: ImageSet, batch: Batch | None = None) -> None:
-        """Learn one batch of a stream. A class joins the model with its first image.
+    def stream_loader(self, images: ImageSet) -> Loader:
+        """Return the loader for `learn_stream`. It decodes only for a method that takes pixels."""
+        images = images.with_view(self.engine.view)
+        if isinstance(self.method, StreamMethod):
+            return self.engine.loader(images)
+        return lambda rows, *keys: (Batch.without_pixels(images.subset(each)) for each in rows)
 
-        A `StreamMethod` takes the decoded `batch`, which is made here unless it is at hand.
+    def learn_stream(
+        self,
+        load: Loader,
+        epochs: Sequence[Sequence[np.ndarray]],
+        callbacks: Sequence[Callback] = (),
+    ) -> Iterator[int]:
+        """Learn a batch for each array of rows of each epoch, and yield the epoch after each.
+
+        The method is told nothing of where a stage ends, and the images stay out of the ledger.
         """
+        total = sum(len(rows) for epoch in epochs for rows in epoch)
+        with self._watched_by(callbacks):
+            for epoch, _, batch in self.engine.stream(load, epochs, "stream", total):
+                self._learn_batch(batch)
+                yield epoch
+
+    def grow(self, layout: Layout) -> None:
+        """Have the method build its structure for a stage."""
+        self._change_engine(stage=layout.index)
+        with self.engine.seeded("grow"):
+            self.method.grow(layout)
+        self.method.to(self.engine.device).eval()
+
+    # Internals
+
+    def _learn_batch(self, batch: Batch) -> None:
+        """Learn one batch of a stream. A class joins the model with its first image."""
+        images = batch.images
         method, head = self.method, self.method.feature_head
         # Whatever cannot be read fails here, before a class is added.
         features = None if head is None else method.encode(images)
-        if isinstance(method, StreamMethod) and batch is None:
-            batch = self.engine.batch(images)
         known = len(self.classes)
         labels = self.labels_of(images.classes)[images.labels]
         if (labels < 0).any():
             self.add_classes([images.classes[c] for c in np.unique(images.labels[labels < 0])])
             labels = self.labels_of(images.classes)[images.labels]
         images = ImageSet(images.sources, labels, tuple(self.classes), images.view)
-        if isinstance(method, StreamMethod) and batch is not None:
+        if isinstance(method, StreamMethod):
             on_device = to_device(torch.from_numpy(labels), self.engine.device)
             method.observe(Batch(batch.pixels, on_device, images, {}, batch.decoded))
         elif head is not None and features is not None:
@@ -674,15 +710,6 @@ class Model:
             method.learn(Stage(index, known, len(self.classes), self.plan, images=images))
         self.ledger = self.ledger.streamed(images)
         self._count(labels)
-
-    def grow(self, layout: Layout) -> None:
-        """Have the method build its structure for a stage."""
-        self.engine.stage = layout.index
-        with self.engine.seeded("grow"):
-            self.method.grow(layout)
-        self.method.to(self.engine.device).eval()
-
-    # Internals
 
     def _update(self, offered: ImageSet, restore: str | Iterable[str], relabel: bool) -> Update:
         keys = self.keys_of(offered)
@@ -755,15 +782,25 @@ class Model:
             traceback.clear_frames(error.__traceback__)  # they hold the optimiser's memory
             self.method.cpu()
             self.classes = []  # should restoring fail too, nothing false is left
-            self.method = self._new_method(type(self.method), self.method.settings)
+            self.method = _new_method(type(self.method), self.method.settings, self.engine)
             self._load_method(before["totals"], state)
             vars(self).update(before, method=self.method)
             raise
 
-    def _new_method(self, method_class: type[Method], settings: Any) -> Method:
-        self.engine.stage = 0
-        with self.engine.seeded("start"):
-            return method_class(settings, self.engine).to(self.engine.device).eval()
+    def _change_engine(self, **changes: Any) -> None:
+        """Give the method an engine that differs from its present one in these fields."""
+        self.method.use_engine(replace(self.engine, **changes))
+
+    @contextmanager
+    def _watched_by(self, callbacks: Sequence[Callback]) -> Iterator[None]:
+        """Give the method an engine with these callbacks for the block."""
+        if callbacks:
+            self._change_engine(callbacks=tuple(callbacks))
+        try:
+            yield
+        finally:
+            if callbacks:
+                self._change_engine(callbacks=())
 
     def _load_method(self, totals: list[int], state: Mapping[str, Tensor]) -> None:
         """Give a method that has learnt nothing its saved structure and state."""
@@ -806,6 +843,13 @@ class Model:
         return UnsuitableError(
             f"{self.method.name} cannot {action}: {reason}. The default method can."
         )
+
+
+def _new_method(method_class: type[Method], settings: Settings, engine: Engine) -> Method:
+    """Create a method that has learnt nothing. Its first weights follow from the seed."""
+    engine = replace(engine, stage=0, callbacks=())
+    with engine.seeded("start"):
+        return method_class(settings, engine).to(engine.device).eval()
 
 
 def _is_finite(tensor: Tensor) -> bool:

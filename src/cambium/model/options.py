@@ -41,12 +41,29 @@ class Runtime(Settings):
 
     def engine(self, backbone: Backbone, view: View, seed: int) -> Engine:
         """Return an engine that runs this backbone with these options."""
+        import torch
+
         from cambium.engine.core import Engine
+        from cambium.engine.encoding import Features
         from cambium.engine.hardware import Hardware
+        from cambium.engine.screening import Screen
 
         hardware = Hardware.choose(self.device, self.precision)
-        options = self.model_dump(include={"workers", "micro_batch", "cache", "progress"})
-        return Engine(backbone, view, hardware, seed, **options)
+        backbone.device = hardware.device
+        workers = self.workers or torch.get_num_threads()
+        features = Features(backbone, hardware, workers, self.cache, self.progress)
+        screen = Screen(workers, self.cache, self.progress)
+        return Engine(
+            backbone,
+            view,
+            hardware,
+            seed,
+            features,
+            screen,
+            workers,
+            self.micro_batch,
+            self.progress,
+        )
 
 
 class ModelOptions(Runtime):

@@ -15,7 +15,7 @@ from cambium.data.objects import read_unlabelled
 from cambium.data.view import View
 from cambium.engine.hardware import return_freed_memory
 from cambium.errors import CambiumError, suggestion
-from cambium.methods.base import Method, Scores
+from cambium.methods.base import Method, NamedScores, Scores
 from cambium.model.calibration import Calibration
 
 CACHED_FROM = 16  # smaller requests to `predict` bypass the cache: a server would litter it
@@ -90,7 +90,7 @@ class Predictor:
                 predictions.append(Prediction(label, top[0][1], top, source.name, is_unknown))
         return predictions
 
-    def scores(self, images: ImageSet, remember: bool = True) -> Scores:
+    def scores(self, images: ImageSet, remember: bool = True) -> NamedScores:
         """Return the method's named scores, each (images, classes) on the CPU.
 
         With `remember`, the images' features are looked up in the cache and added to it.
@@ -109,15 +109,15 @@ class Predictor:
             return self.method(inputs if pixels is None else inputs | {"pixels": pixels})
 
         if self.method.reads_pixels:
-            return engine.score(score, images)
+            return NamedScores(engine.score(score, images))
         with torch.no_grad():
             starts = range(0, len(images), MOST_ROWS)
             parts = [score(None, slice(start, start + MOST_ROWS)) for start in starts]
-        return {name: torch.cat([part[name].cpu() for part in parts]) for name in parts[0]}
+        return NamedScores({n: torch.cat([part[n].cpu() for part in parts]) for n in parts[0]})
 
     def scores_in_blocks(
         self, images: ImageSet, remember: bool = True
-    ) -> Iterator[tuple[slice, Scores]]:
+    ) -> Iterator[tuple[slice, NamedScores]]:
         """Yield `scores` for consecutive rows, as many images of many classes would not fit."""
         size = min(MOST_ROWS, max(FEWEST_ROWS, BLOCK_VALUES // max(1, len(self.classes))))
         shown = self.method.engine.progress and len(images) > size
@@ -132,7 +132,7 @@ class Predictor:
     def main_scores(self, images: ImageSet) -> Iterator[tuple[ImageSet, Tensor]]:
         """Yield blocks of the images, each with the scores that predict."""
         for rows, scores in self.scores_in_blocks(images, len(images) >= CACHED_FROM):
-            yield images.subset(rows), next(iter(scores.values()))
+            yield images.subset(rows), scores.prediction
 
     def _allowed(self, among: Iterable[str] | None) -> Tensor:
         """Return a mask of the classes that may be predicted."""

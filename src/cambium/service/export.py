@@ -96,7 +96,7 @@ class _ExportedNet(nn.Module):
         self.calibration, self.threshold = model.calibration, threshold
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        scores = next(iter(self.method.from_pixels(pixels).values()))
+        scores = self.method.from_pixels(pixels).prediction
         probabilities = self.calibration.probabilities(scores)[0]
         return scores[0].argmax(), probabilities.max(), scores.max() < self.threshold, probabilities
 

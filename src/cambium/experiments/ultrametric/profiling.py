@@ -1,4 +1,4 @@
-"""Any method that needs no boundaries, as the model of the benchmark's streams."""
+"""Training any method that needs no boundaries on the ultrametric benchmark's streams."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,29 +15,32 @@ from cambium.experiments.ultrametric.training import Progress, Training
 from cambium.methods import registry
 from cambium.methods.base import Method, StreamMethod
 from cambium.model.model import Model
-from cambium.model.streaming import Stream
 from cambium.nets import scratch
 
 
 class MethodTraining(Training):
+    """Trains a fresh model of the method on each replica's stream, one after the other."""
+
     def __init__(self, protocol: Protocol, examples: Examples) -> None:
-        self.protocol, self.examples, self.initial = protocol, examples, {}
+        self.protocol = protocol
+        self.examples = examples
+        self.initial = {}
         options = protocol.options
         kind = registry.resolve(options.method)
         kind.require_streams()
         backbone = options.backbone or _usual_backbone(options)
-        own_view = examples.train.view if scratch.is_scratch(backbone) else None
+        data_view = examples.train.view if scratch.is_scratch(backbone) else None
         self.model = Model(
             kind,
             backbone,
             settings=_settings(kind, options),
-            preprocess=own_view,
+            preprocess=data_view,
             image_size=options.image_size,
             seed=options.seed,
             device="cuda" if options.gpu else "cpu",
             progress=False,
         )
-        self.stream = Stream(self.model.engine, examples.train)
+        self._load = self.model.stream_loader(examples.train)
 
     def untrained(self) -> np.ndarray:
         return self._predict(self._fresh())
@@ -49,13 +52,13 @@ class MethodTraining(Training):
         for replica in replicas:
             model = self._fresh()
             for done, rows in enumerate(protocol.stream(replica).reshape(replica.strides, -1), 1):
-                for _ in self.stream.feed(model, np.split(rows.astype(np.int64), cuts)):
+                for _ in model.learn_stream(self._load, [np.split(rows.astype(np.int64), cuts)]):
                     yield Progress((len(protocol.cuts) + 1) // (len(cuts) + 1))
                 if done == replica.strides or replica.block == ORIGINAL:
                     yield Progress(0, {Replica(replica.block, done): self._predict(model)}, {})
 
     def _fresh(self) -> Model:
-        """A net gets all its outputs at once, so that all replicas start from the same weights."""
+        """Return an empty model. A net gets all its outputs, so that all replicas start alike."""
         model = self.model.empty_copy()
         if isinstance(model.method, StreamMethod):
             model.add_classes(self.examples.train.classes)
@@ -66,7 +69,7 @@ class MethodTraining(Training):
         if not model.classes:
             return np.zeros(len(test), np.int64)
         labels = np.array(list(map(classes.index, model.classes)))
-        scores = next(iter(model.scores(test).values())).numpy()
+        scores = model.scores(test).prediction.numpy()
         return np.sort(labels)[scores[:, labels.argsort()].argmax(1)]  # a tie ignores the order too
 
 
@@ -79,7 +82,7 @@ def _usual_backbone(options: Options) -> str:
 
 
 def _settings(kind: type[Method], options: Options) -> dict[str, Any]:
-    """The benchmark's flags, as far as the method has such settings, and then its own."""
+    """Return the benchmark's flags, as far as the method has such settings, and then its own."""
     flags = {"lr": options.lr, "optimizer": options.optimizer, "momentum": MOMENTUM}
     flags |= {"batch_size": options.batch_sz, "memory_size": options.memory_sz}
     known = {
