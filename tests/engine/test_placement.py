@@ -61,7 +61,7 @@ def test_a_method_keeps_to_its_device_and_no_step_waits(method, tmp_path, monkey
         {"method": "derpp", "boundaries": "blurred", "test_every": 2},
         {"method": "real-deel", "boundaries": "given", "backbone": "scratch:cifar-resnet8"},
         {"method": "ewc", "scenario": "domain", "domains": "rotated", "stages": 2},
-        {"method": "l2p", "scenario": "task", "backbone": MINI_VIT},
+        {"method": "l2p", "scenario": "task", "backbone": MINI_VIT, "increment": 3},
     ],
 )
 def test_a_run_keeps_to_its_device(options, tmp_path):

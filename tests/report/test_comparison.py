@@ -99,7 +99,7 @@ def test_unequal_conditions_are_marked_and_other_protocols_get_their_own_table(w
     write("d", [50] * 3, class_order=s["class_order"][::-1])
     write("a", [40], stage_sizes=[3, 1])
     first, *others = tables(write("a", [30], data=s["data"] | {"fingerprint": "other"}))
-    assert column(first, "Method") == ["a lr=0.001875", "a lr=5", "b [a]", "c [b]", "d [c]"]
+    assert column(first, "Method") == ["a lr=0.01", "a lr=5", "b [a]", "c [b]", "d [c]"]
     assert [note[:20] for note in first.notes if note[0] == "["] == [
         "[a] Another backbone",
         "[b] Another preproce",
