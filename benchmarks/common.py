@@ -40,7 +40,7 @@ def measure(*command, **environment):
 ENCODE = """
 import sys, cambium.data.reading
 model = cambium.Model("layered")
-for images in model.engine.screen(*cambium.data.reading.read(sys.argv[1]))[0]:
+for images in model.engine.validator.check(*cambium.data.reading.read(sys.argv[1]))[0]:
     model.method.encode(images.with_view(model.engine.view))
 """
 

@@ -82,7 +82,7 @@ def synthetic(classes):
 def synthetic_features():
     import torch
 
-    from cambium.engine.encoding import Features
+    from cambium.encoders.image import ImageFeatures
 
     def features(self, images, *_, **__):
         labels = torch.tensor([int(images.classes[label][1:]) for label in images.labels])
@@ -91,7 +91,7 @@ def synthetic_features():
         means = torch.randn(len(present), WIDTH, generator=generator) / 3
         return torch.randn(len(labels), WIDTH, generator=generator).add_(means[rows])
 
-    return mock.patch.object(Features, "__call__", features)
+    return mock.patch.object(ImageFeatures, "__call__", features)
 
 
 def megabytes(folder):

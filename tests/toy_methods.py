@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from cambium import Method, StreamMethod
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics

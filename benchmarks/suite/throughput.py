@@ -45,7 +45,7 @@ def _encoding():
 
     import cambium
     from cambium.data.objects import read_pair
-    from cambium.engine.streams import in_streams, stream_count
+    from cambium.engine.threads import parallel_map, parallel_workers
     from cambium.nets import kernels
 
     gpu, net = plain.DEVICE == "cuda", plain.network(VIT_B, 224)
@@ -67,12 +67,12 @@ def _encoding():
     def timm_loop(autocast):
         return lambda: plain.encode(net, theirs, loading[0], autocast, loading[1])
 
-    shares = [products] if gpu else [round(products / stream_count())] * stream_count()
+    shares = [products] if gpu else [round(products / parallel_workers())] * parallel_workers()
     loops = {"timm, fp32": timm_loop(False), "timm, autocast": timm_loop(True)}
     loops = {name: loop for name, loop in loops.items() if mixed or "fp32" in name}
     loops["Cambium"] = lambda: engine.features(ours, remember=False)
     features = {name: loop() for name, loop in loops.items()}
-    loops["limit"] = lambda: list(in_streams(multiply, shares))
+    loops["limit"] = lambda: list(parallel_map(multiply, shares))
     times = [[seconds_of(loop) for loop in loops.values()] for _ in range(ROUNDS)]
     speeds = [len(images) / statistics.median(each) for each in zip(*times, strict=True)]
     return {
@@ -165,7 +165,7 @@ def _feeding(folder):
 
     import cambium
     from cambium.data.reading import read
-    from cambium.engine.loading import decode_for
+    from cambium.engine.batches import decode_for
 
     torch.set_num_threads(1)
     data, transform = arrays(10, 512, 32), plain.transform(plain.network(VIT_TINY, 224), 224)

@@ -4,9 +4,9 @@ from .data.splits import Splits as Splits
 from .data.stage import Layout as Layout
 from .data.stage import Stage as Stage
 from .data.view import View as View
+from .encoders.image import Pretrained as Pretrained
+from .engine.batches import Batch as Batch
 from .engine.core import Engine as Engine
-from .engine.encoding import Pretrained as Pretrained
-from .engine.loading import Batch as Batch
 from .engine.loss_output import LossOutput as LossOutput
 from .engine.optimising import Training as Training
 from .engine.trainer import Trainer as Trainer

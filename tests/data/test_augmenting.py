@@ -7,7 +7,7 @@ from PIL import Image
 from cambium import View
 from cambium.data.augmenting import augment
 from cambium.data.objects import read_pair
-from cambium.engine.loading import decode_batch
+from cambium.engine.batches import decode_batch
 
 IMAGE = noise(shape=(6, 6, 3))
 COPIES = torch.tensor(IMAGE).expand(600, -1, -1, -1)

@@ -13,7 +13,7 @@ from cambium.data import copies
 from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.sources import Source
-from cambium.engine.screening import Screen
+from cambium.encoders.screening import ImageValidator
 from cambium.experiments.copy_groups import copy_groups
 
 RESAVED = {
@@ -47,7 +47,7 @@ def grouped(sources):
 
 
 def groups_of(images, cached=False):
-    return copy_groups(images, Screen(1, False, False), cached)
+    return copy_groups(images, ImageValidator(1, False, False), cached)
 
 
 def test_each_photo_is_grouped_with_its_copies_and_nothing_else():

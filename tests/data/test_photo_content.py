@@ -16,7 +16,7 @@ from cambium.data.bit_depth import FULL_RANGE, choose_range, value_span
 from cambium.data.decoding import Photo, as_file, decode
 from cambium.data.metadata import without_metadata
 from cambium.data.objects import read_unlabelled
-from cambium.engine.screening import Screen
+from cambium.encoders.screening import ImageValidator
 
 PIXELS = noise(shape=(24, 32, 3))
 IMAGE = Image.fromarray(PIXELS)
@@ -29,7 +29,7 @@ def decoded(content, **options):
 
 
 def pixel_ids(*images, view=None):
-    keys = Screen(1, False, False).keys(read_unlabelled(list(images)), view or View())
+    keys = ImageValidator(1, False, False).keys(read_unlabelled(list(images)), view or View())
     return [key.pixels for key in keys]
 
 
@@ -152,7 +152,9 @@ def test_a_photo_is_the_same_whatever_its_tags_and_however_it_is_given(format):
 
 def test_a_grey_array_is_the_same_photo_as_its_file():
     grey = PIXELS[..., 0]
-    in_array = Screen(1, False, False).keys(read_unlabelled(grey[None].repeat(2, 0)), View())
+    in_array = ImageValidator(1, False, False).keys(
+        read_unlabelled(grey[None].repeat(2, 0)), View()
+    )
     assert pixel_ids(encoded(Image.fromarray(grey))) == [in_array[0].pixels]
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,10 +15,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from cambium import CambiumError
-from cambium.engine import hardware, randomness, streams
+from cambium.engine import hardware, randomness, threads
+from cambium.engine.batches import Batch
 from cambium.engine.hardware import Hardware
 from cambium.engine.inference import batch_slices
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets import kernels
@@ -75,7 +76,7 @@ def recording_loss(net, sizes, most=None, error=OUT_OF_MEMORY[0]):
 
 def test_a_gpus_batches_do_not_depend_on_the_hosts_threads(four_threads):
     engine, sizes = small_model(micro_batch=64).engine, []
-    engine.device = pretend_gpu.DEVICE
+    engine = replace(engine, hardware=Hardware(pretend_gpu.DEVICE, "fp32"))
     with pretend_gpu.pretending():
         net = nn.Linear(4, 2).to(engine.device)
         batch = random_batch(128, engine.device)
@@ -136,7 +137,7 @@ def test_passes_without_gradients_are_halved_until_they_fit(error):
             raise error
         return values
 
-    assert_close(torch.cat([*engine.in_pieces(limited, pixels)]), pixels)
+    assert_close(torch.cat([*engine.map_micro_batches(limited, pixels)]), pixels)
     assert_close(engine.score(lambda values, rows: {"x": limited(values)}, images)["x"], pixels)
 
 
@@ -266,9 +267,9 @@ def threads_of_a_new_thread():
 
 
 def test_streams_share_the_cores_without_changing_any_other_thread(four_threads):
-    if streams.stream_count() == 1:
+    if threads.parallel_workers() == 1:
         pytest.skip("this build of torch has no per-thread limits")
-    results = streams.in_streams(lambda _: torch.get_num_threads(), range(2))
+    results = threads.parallel_map(lambda _: torch.get_num_threads(), range(2))
     assert [(each, threads_of_a_new_thread()) for each in results] == [(2, 4), (2, 4)]
     assert torch.get_num_threads() == 4
 
@@ -283,6 +284,6 @@ def test_concurrent_predictions_are_right_and_keep_the_threads(four_threads):
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(4) as pool:
         patch.setattr("cambium.engine.inference.batch_size", lambda *_: 3)  # so that streams run
-        answers, threads = zip(*pool.map(predict, requests), strict=True)
-    assert {*threads, torch.get_num_threads(), threads_of_a_new_thread()} == {4}
+        answers, counts = zip(*pool.map(predict, requests), strict=True)
+    assert {*counts, torch.get_num_threads(), threads_of_a_new_thread()} == {4}
     assert_close(list(answers), [predict(images)[0] for images in requests], atol=1e-3, rtol=0)

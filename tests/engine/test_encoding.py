@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 from cambium import CambiumError, plugins
 from cambium.data.reading import read
-from cambium.engine import cache, cache_files, encoding
-from cambium.engine.encoding import PRETRAINED, Pretrained
+from cambium.encoders import cache, cache_files
+from cambium.encoders import image as encoding
+from cambium.encoders.image import PRETRAINED, Pretrained
 from cambium.engine.hardware import Hardware
 from cambium.errors import UnreadableImagesError
 
@@ -161,10 +162,10 @@ def test_unreadable_images_are_all_listed_and_skipped_only_on_request(tmp_path):
     (tmp_path / "photos/cat/2.png").write_bytes(b"")
     (tmp_path / "photos/cat/4.png").symlink_to("gone.png")
     for _ in ("cold", "warm"):
-        screen, images = small_model().engine.screen, read(tmp_path / "photos").train
+        check, images = small_model().engine.validator.check, read(tmp_path / "photos").train
         with pytest.raises(UnreadableImagesError, match=r"(?s)2\.png: empty.*4\.png: No such file"):
-            screen(images)
-        (kept,), skipped = screen(images, skip=True)
+            check(images)
+        (kept,), skipped = check(images, skip=True)
         assert (len(kept), len(skipped)) == (2, 2)
 
 

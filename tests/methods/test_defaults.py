@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import cambium
 from cambium import Model
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError

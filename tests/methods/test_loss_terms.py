@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from cambium import Model
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.engine.trainer import Trainer
 
 STAGES = [digits(labels, slice(6)) for labels in ([0, 1], [2, 3, 4], [5, 6])]

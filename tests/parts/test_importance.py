@@ -8,8 +8,8 @@ from torch.func import functional_call, jacrev
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
-from cambium.engine.accumulating import Gradients
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
+from cambium.engine.step import Gradients
 from cambium.nets.vit import ViT
 from cambium.parts.anchors import Anchor
 from cambium.parts.importance import importances, log_likelihoods

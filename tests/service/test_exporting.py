@@ -9,7 +9,7 @@ from helpers import digits, learnt, noise, renamed
 import cambium
 from cambium import CambiumError, View
 from cambium.data.objects import read_unlabelled
-from cambium.engine.loading import decode_batch
+from cambium.engine.batches import decode_batch
 from cambium.service.onnx_view import view_graph
 
 

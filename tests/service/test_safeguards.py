@@ -27,8 +27,8 @@ from scipy.stats import binom
 
 import cambium
 from cambium import CambiumError, RejectedError
-from cambium.engine import cache, cache_files
-from cambium.engine.cache import FeatureTable
+from cambium.encoders import cache, cache_files
+from cambium.encoders.cache import FeatureTable
 from cambium.service.check import class_losses
 from cambium.store import versions
 

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import cambium
 from cambium import CambiumError, RejectedError
-from cambium.engine import cache_files
+from cambium.encoders import cache_files
 from cambium.service.estimates import Recall
 
 HOLDOUT = digits(range(4), slice(30, 40))

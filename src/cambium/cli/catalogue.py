@@ -51,7 +51,7 @@ def cache(
     clear: Annotated[bool, Option("--clear", help="Remove all cached features.")] = False,
 ) -> None:
     """Show or clear the feature cache."""
-    from cambium.engine import cache_files
+    from cambium.encoders import cache_files
 
     if clear:
         cache_files.clear()

@@ -50,7 +50,7 @@ def run(
         return
     results = []
     for result in execute(runs, RUNS_FOLDER, shown=True):
-        if not distributed.leads():
+        if not distributed.is_main_process():
             continue
         assert result.folder is not None
         results.append(result)

@@ -14,11 +14,12 @@ CONTRAST = (0.2, 1.8)
 
 
 def changes_pixels(view: View) -> bool:
+    """Return whether augmenting under this view can change an image."""
     return view.shift != 0 or view.flip or view.jitter
 
 
 def augment(pixels: Tensor, view: View, rng: np.random.Generator, cropped: bool = False) -> Tensor:
-    """From the clean view, or from crops that the decoder has taken and mirrored already."""
+    """Augment the clean view, or crops that the decoder has taken and mirrored already."""
     if view.shift is None and not cropped:
         pixels = torch.cat([_resized_crop(image, view, rng) for image in pixels])
     if not cropped and (view.shift or view.flip):
@@ -33,7 +34,7 @@ def _resized_crop(image: Tensor, view: View, rng: np.random.Generator) -> Tensor
 
 
 def _moved(pixels: Tensor, shift: int, flip: bool, rng: np.random.Generator) -> Tensor:
-    """Shifts and mirrors in one gather."""
+    """Shift and mirror each image, in one gather."""
     count, side = pixels.shape[:2]
     rows, columns = rng.integers(2 * shift + 1, size=(2, count, 1)) + np.arange(side)
     if flip:
@@ -46,6 +47,7 @@ def _moved(pixels: Tensor, shift: int, flip: bool, rng: np.random.Generator) -> 
 
 
 def _jittered(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Change the brightness of a third of the images, and the contrast of another third."""
     count = len(pixels)
     kind = rng.integers(3, size=count)  # unchanged, brightness, contrast
     added = np.where(kind == 1, rng.uniform(*BRIGHTNESS, count), 0)

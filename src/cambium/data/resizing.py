@@ -1,4 +1,4 @@
-"""A view of small images, made on the device that they were sent to as they are.
+"""Resizing small images on the device, to which they were sent at their own size.
 
 Enlarging CIFAR's images on the host takes longer than a GPU needs to encode them. A resize is a
 matrix product on each axis. With Pillow's own whole-number weights, in float64, it gives Pillow's
@@ -20,14 +20,17 @@ ONE = 2**22  # in Pillow's fixed-point weights
 
 
 def suits(view: View, height: int, width: int) -> bool:
-    """Only enlarging does: in shrinking, releases of Pillow take the axes in different orders."""
+    """Return whether the device can resize images of this size exactly as Pillow does.
+
+    It can only enlarge: in shrinking, releases of Pillow take the axes in different orders.
+    """
     short, long = sorted((height, width))
     plain = not (view.grey or view.border or view.interpolation == "nearest")
     return plain and long < view.size and long <= min(LARGEST_SIDE, MAX_ASPECT * short)
 
 
 def centres(pixels: Tensor, view: View) -> Tensor:
-    """`view.centre` for uint8 (B, H, W, C)."""
+    """Do what `view.centre` does, for uint8 (B, H, W, C)."""
     height, width = pixels.shape[1:3]
     target = view.resized(width, height)
     left, top, right, bottom = middle_box(target, view.size, view.size)
@@ -37,7 +40,7 @@ def centres(pixels: Tensor, view: View) -> Tensor:
 
 
 def crops(pixels: Tensor, view: View, rng: np.random.Generator) -> Tensor:
-    """`view.augment` for uint8 (B, H, W, C), with the same draws."""
+    """Do what `view.augment` does, for uint8 (B, H, W, C), with the same draws."""
     height, width = pixels.shape[1:3]
     drawn = [(*view.random_box(width, height, rng), view.mirrors(rng)) for _ in range(len(pixels))]
     left, top, right, bottom, mirrored = to_device(torch.tensor(drawn), pixels.device).unbind(1)
@@ -47,7 +50,7 @@ def crops(pixels: Tensor, view: View, rng: np.random.Generator) -> Tensor:
 
 
 def _resized(pixels: Tensor, across: Tensor, down: Tensor) -> Tensor:
-    """The weights are (B or 1, outputs, inputs). Pillow rounds to bytes after each axis."""
+    """Apply (B or 1, outputs, inputs) weights, rounding after each axis as Pillow does."""
     values = pixels.permute(0, 3, 1, 2).double()
     for weights in (across, down):  # each product leaves the other axis last
         values = torch.einsum("bcyx,bix->bciy", values, weights)
@@ -63,7 +66,7 @@ def _crop_weights(starts: Tensor, ends: Tensor, side: int, size: int) -> Tensor:
 
 @lru_cache(4)
 def _of_every_length(side: int, size: int, device: torch.device) -> Tensor:
-    """(side, size, side): the weights of a crop at the edge, for each length from 1."""
+    """Return (side, size, side): the weights of a crop at the edge, for each length from 1."""
     table = torch.zeros(side, size, side, dtype=torch.float64)
     for length in range(1, side + 1):
         table[length - 1, :, :length] = _weights(length, size, "bilinear")
@@ -76,7 +79,7 @@ def _on_device(inputs: int, outputs: int, interpolation: str, device: torch.devi
 
 
 def _weights(inputs: int, outputs: int, interpolation: str) -> Tensor:
-    """(outputs, inputs): what Pillow makes of each single pixel."""
+    """Return (outputs, inputs): what Pillow makes of each single pixel."""
     impulses = Image.fromarray(ONE * np.eye(inputs, dtype=np.int32))
     spread = impulses.resize((outputs, inputs), Image.Resampling[interpolation.upper()])
     return torch.from_numpy(np.asarray(spread).T / ONE)

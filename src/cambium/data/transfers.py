@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on a device. From the host, the copy is only queued."""
     if values.device == device:
         return values
     # On mps, a copy that does not block may read memory that has been freed since.
@@ -13,5 +14,5 @@ def to_device(values: Tensor, device: torch.device) -> Tensor:
 
 
 def pinned_for(device: torch.device, values: Tensor) -> Tensor:
-    """CUDA copies in the background only from memory that cannot be paged out."""
+    """Pin a tensor bound for CUDA, which copies in the background only from such memory."""
     return values.pin_memory() if device.type == "cuda" and values.is_cpu else values

@@ -1,1 +1,1 @@
-"""Device and precision, encoding with its cache, and the one training loop."""
+"""What methods compute with: the engine, the trainer, batches, threads and processes."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,14 +17,16 @@ from cambium.data.images import ImageSet
 from cambium.data.transfers import to_device
 from cambium.data.view import View
 from cambium.engine import randomness
-from cambium.engine.encoding import Features
+from cambium.engine.batches import Batch, decode_batch, decode_for, to_batch
 from cambium.engine.hardware import Hardware
 from cambium.engine.history import History
 from cambium.engine.inference import batch_slices, compute_in_halves, over_batches
-from cambium.engine.loading import Batch, ahead, decode_batch, decode_for, to_batch
-from cambium.engine.screening import Screen
-from cambium.engine.streams import in_streams
+from cambium.engine.threads import parallel_map, prefetch_map
 from cambium.nets.backbone import Backbone
+
+if TYPE_CHECKING:  # encoders are built on the engine's parts, and handed to it
+    from cambium.encoders.image import ImageFeatures
+    from cambium.encoders.screening import ImageValidator
 
 # Larger images keep a net busy for longer than they take to decode.
 RESIDENT_SIDE, RESIDENT_BYTES = 64, 2**30
@@ -66,7 +68,7 @@ class Engine:
         hardware: The device and the precision.
         seed: With `stage`, it decides every random draw.
         features: Call it with images, and optionally an encoder, for their cached features.
-        screen: Checks and identifies images.
+        validator: Checks and identifies images.
         workers: The number of threads that decode images.
         micro_batch: The most images in a forward pass of training, if the user has set a limit.
         progress: Whether progress bars are shown.
@@ -86,8 +88,8 @@ class Engine:
     view: View
     hardware: Hardware
     seed: int
-    features: Features
-    screen: Screen
+    features: "ImageFeatures"
+    validator: "ImageValidator"
     workers: int
     micro_batch: int | None = None
     progress: bool = True
@@ -170,7 +172,7 @@ class Engine:
             rng = self.rng("batch", *keys, index)
             return chosen, decode_for(self.device, chosen, rng), rng
 
-        for chosen, decoded, rng in ahead(decode, range(len(rows)), self.workers):
+        for chosen, decoded, rng in prefetch_map(decode, range(len(rows)), self.workers):
             yield to_batch(chosen, decoded, self.device, rng)
 
     def loader(self, data: ImageSet | Batch) -> Loader:
@@ -217,24 +219,26 @@ class Engine:
                 advance(rows.stop - rows.start)
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def passing(
+    def map_batches(
         self, function: Callable[[Tensor], Result], images: ImageSet, *keys: int | str
     ) -> Iterator[Result]:
         """Apply `function` to each batch without gradients, and yield the results in order."""
         rows = np.split(np.arange(len(images)), range(PASS_IMAGES, len(images), PASS_IMAGES))
         for batch in self.batches(images, rows, "pass", *keys):
-            yield from self.in_pieces(function, batch.pixels)
+            yield from self.map_micro_batches(function, batch.pixels)
 
-    def in_pieces(self, function: Callable[[Tensor], Result], pixels: Tensor) -> Iterator[Result]:
+    def map_micro_batches(
+        self, function: Callable[[Tensor], Result], pixels: Tensor
+    ) -> Iterator[Result]:
         """Apply `function` without gradients to consecutive micro-batches of the fastest size."""
 
         def compute(rows: slice) -> list[Result]:
             return compute_in_halves(lambda part: function(pixels[part]), rows, self.hardware)
 
         slices = batch_slices(len(pixels), self.view, self.hardware)
-        mapping = in_streams if self.device.type == "cpu" else map
+        mapping = parallel_map if self.device.type == "cpu" else map
         return chain.from_iterable(mapping(compute, slices))
 
     def augmented_features(self, net: nn.Module, images: ImageSet, *keys: int | str) -> Batch:
         """Return the features of one random view of each image, to train a head on."""
-        return self.as_batch(torch.cat([*self.passing(net, images.augmented(), *keys)]), images)
+        return self.as_batch(torch.cat([*self.map_batches(net, images.augmented(), *keys)]), images)

@@ -7,7 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.errors import CambiumError
 
 Named = dict[str, Tensor]

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 JUMP = 0x9E3779B97F4A7C15F39CC0605CEDC835  # the golden ratio in 128 bits, as in PCG64.jumped
 
-_own: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
+_thread_generator: ContextVar[torch.Generator | None] = ContextVar("generator", default=None)
 
 
 def generator(*keys: int | str) -> np.random.Generator:
+    """Return a generator whose draws follow from the keys alone."""
     words = [zlib.crc32(key.encode()) if isinstance(key, str) else key for key in keys]
     return np.random.default_rng([len(words), *words])  # NumPy ignores trailing zeros
 
@@ -29,7 +30,7 @@ class Positions:
         self._start = self._rng.bit_generator.state
 
     def at(self, position: int) -> np.random.Generator:
-        """Valid until the next call."""
+        """Return the generator of a position. It is valid until the next call."""
         bits: Any = self._rng.bit_generator
         bits.state = self._start
         bits.advance(position * JUMP % 2**128)
@@ -38,21 +39,21 @@ class Positions:
 
 @contextmanager
 def drawing_from(seed: int | None) -> Iterator[None]:
-    """Gives this thread's `Dropout` a generator of its own, so that streams do not race for one."""
-    token = _own.set(None if seed is None else torch.Generator().manual_seed(seed))
+    """Give this thread's `Dropout` a generator of its own, so that workers do not race for one."""
+    token = _thread_generator.set(None if seed is None else torch.Generator().manual_seed(seed))
     try:
         yield
     finally:
-        _own.reset(token)
+        _thread_generator.reset(token)
 
 
 class Dropout(nn.Dropout):
-    """Unlike under torch's, the pieces of a batch can run side by side on a CPU."""
+    """Dropout under which, unlike torch's, micro-batches can run side by side on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if (own := _own.get()) is None or not self.training:
+        if (rng := _thread_generator.get()) is None or not self.training:
             return super().forward(x)
-        return x * (torch.rand(x.shape, generator=own) >= self.p) / (1 - self.p)
+        return x * (torch.rand(x.shape, generator=rng) >= self.p) / (1 - self.p)
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:
@@ -72,7 +73,7 @@ def torch_generators(device: torch.device) -> list[torch.Generator]:
 
 @contextmanager
 def torch_seeded(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
-    """Seeds initialisation and dropout for the block, then restores the caller's generators."""
+    """Seed initialisation and dropout for the block, then restore the caller's generators."""
     generators = torch_generators(device)
     states = [each.get_state() for each in generators]
     for each in generators:

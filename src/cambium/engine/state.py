@@ -9,7 +9,7 @@ from cambium.data.transfers import to_device
 
 
 def padded_like(like: Tensor, old: Tensor | None) -> Tensor:
-    """Zeros of a tensor's shape and place, with the values from before it grew in their corner."""
+    """Return zeros like a tensor, with the values from before it grew in their corner."""
     padded = torch.zeros_like(like)
     if old is not None:
         padded[tuple(map(slice, old.shape))] = to_device(old, like.device)
@@ -28,14 +28,14 @@ class VariableState(nn.Module):
         self.tensors = tensors
 
     def restored(self) -> None:
-        """Called after loading, to drop whatever was derived from the former tensors."""
+        """After loading, drop whatever was derived from the former tensors."""
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self.tensors.items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        own = (key for key in state_dict if key.startswith(prefix))
-        self.tensors = {key.removeprefix(prefix): state_dict[key].cpu().clone() for key in own}
+        keys = (key for key in state_dict if key.startswith(prefix))
+        self.tensors = {key.removeprefix(prefix): state_dict[key].cpu().clone() for key in keys}
         self.restored()
 
 
@@ -43,7 +43,7 @@ class NamedTensors(VariableState):
     """A value for each entry of some parameters, which follows them as they grow or move."""
 
     def like(self, name: str, parameter: Tensor) -> Tensor:
-        """The tensor of that name, to be changed in place. New entries are zero."""
+        """Return the tensor of that name, to be changed in place. New entries are zero."""
         old = self.tensors.get(name)
         if old is None or _layout(old) != _layout(parameter):
             self.tensors[name] = padded_like(parameter, old)

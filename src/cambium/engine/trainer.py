@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from cambium.data.images import ImageSet
-from cambium.engine.accumulating import Accumulator, Gradients, Loss
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
+from cambium.engine.loss_output import Loss
 from cambium.engine.optimising import Optimiser, Training
+from cambium.engine.step import Accumulator, Gradients
 from cambium.errors import CambiumError
 from cambium.nets import kernels
 

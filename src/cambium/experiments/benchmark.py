@@ -14,9 +14,9 @@ import cambium
 from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.data.stage import Plan
+from cambium.encoders.image import Pretrained
 from cambium.engine import distributed, randomness
 from cambium.engine.core import Callback
-from cambium.engine.encoding import Pretrained
 from cambium.experiments import machine
 from cambium.experiments.benchmark_data import BenchmarkData
 from cambium.experiments.callbacks import (
@@ -84,8 +84,8 @@ class Benchmark:
     def run(self, folder: RunFolder | None) -> Result:
         """Run the stages that the folder's checkpoint lacks, and write the results there."""
         stages = self._resume(folder) if folder else []
-        distributed.gathered(None)  # all have read the checkpoint before the first replaces it
-        written = folder if distributed.leads() else None
+        distributed.all_gather(None)  # all have read the checkpoint before the first replaces it
+        written = folder if distributed.is_main_process() else None
         earlier_seconds = sum(stage.learn_seconds + stage.test_seconds for stage in stages)
         last_test = self._run_stages(stages, written)
         method, engine = self.model.method, self.model.engine
@@ -126,8 +126,8 @@ class Benchmark:
         stages = range(0 if method.reads_pixels else len(scenario.totals))
         locks.mkdir(parents=True, exist_ok=True)
         asked = time.perf_counter()
-        with holding_lock(locks / key[:16]) if distributed.leads() else nullcontext():
-            distributed.gathered(None)
+        with holding_lock(locks / key[:16]) if distributed.is_main_process() else nullcontext():
+            distributed.all_gather(None)
             self.started += time.perf_counter() - asked
             for images in filter(len, chain(map(scenario.train, stages), [scenario.test])):
                 for encoder in encoders:

@@ -17,7 +17,7 @@ from cambium.data.named import PREFIX
 from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
 from cambium.data.splits import Splits
-from cambium.engine.screening import Screen
+from cambium.encoders.screening import ImageValidator
 from cambium.errors import CambiumError, counted, printable, some
 from cambium.experiments.copy_groups import copy_groups
 from cambium.experiments.options import RunOptions
@@ -74,7 +74,7 @@ def _domains(data: Any, shown: bool) -> Splits:
     return splits
 
 
-def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkData:
+def prepare(listed: Splits, options: RunOptions, validator: ImageValidator) -> BenchmarkData:
     """Check the listed images, and split off test or validation images where they are needed."""
     limits = (options.train_per_class, options.test_per_class) if listed.test else (None, None)
     sets = [
@@ -83,9 +83,9 @@ def prepare(listed: Splits, options: RunOptions, screen: Screen) -> BenchmarkDat
     unread = bool(options.validation and listed.test)
     if unread:  # the test images are not even opened
         sets = sets[:1]
-    (train, *tests), skipped = screen(*sets, skip=options.skip_unreadable)
+    (train, *tests), skipped = validator.check(*sets, skip=options.skip_unreadable)
     train = train.numbered_as([train.classes[label] for label in train.present])
-    groups = copy_groups(train, screen, options.cache) if options.validation or not tests else {}
+    groups = copy_groups(train, validator, options.cache) if options.validation or not tests else {}
     if tests:
         test = tests[0].numbered_as(train.classes)
     elif not unread:

@@ -13,8 +13,8 @@ from torch import Tensor
 from cambium import metrics
 from cambium.data.augmenting import changes_pixels
 from cambium.data.images import ImageSet
+from cambium.engine.batches import Batch
 from cambium.engine.core import Callback
-from cambium.engine.loading import Batch
 from cambium.errors import needs_extra
 from cambium.experiments.evaluation import head_outputs, output_count
 from cambium.experiments.results import Online, Probe, StageResult

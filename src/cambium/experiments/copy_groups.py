@@ -14,9 +14,9 @@ from cambium.data.holdout import CopyGroups
 from cambium.data.images import ImageSet
 from cambium.data.sources import ID_BYTES, Source
 from cambium.data.view import View
-from cambium.engine.cache import FeatureTable
-from cambium.engine.loading import ahead
-from cambium.engine.screening import Screen
+from cambium.encoders.cache import FeatureTable
+from cambium.encoders.screening import ImageValidator
+from cambium.engine.threads import prefetch_map
 from cambium.errors import counted, some
 from cambium.parts.exemplars import rows_by_class
 
@@ -27,19 +27,21 @@ IMAGES_PER_TASK = 32
 NAMED = 3
 
 
-def copy_groups(images: ImageSet, screen: Screen, cached: bool) -> CopyGroups:
+def copy_groups(images: ImageSet, validator: ImageValidator, cached: bool) -> CopyGroups:
     """Groups each class's images by content alone, and gives a note on the copies.
 
     The cache holds no pixels: only each image's group, under a key made from its whole class.
     """
     table = FeatureTable(f"copies-{VERSION}-{decoding.VERSION}" if cached else None, width=1)
-    pixel_range = screen.settled(View(), images).pixel_range  # thermal images are flat without it
+    pixel_range = validator.settled(
+        View(), images
+    ).pixel_range  # thermal images are flat without it
     groups, pairs = {}, []
-    with progress.bar("Finding copies", len(images), screen.shown) as advance:
+    with progress.bar("Finding copies", len(images), validator.shown) as advance:
         for rows in rows_by_class(images.labels):
             by_id = {source.id: source for source in images.subset(rows).sources}
             sources = [by_id[image_id] for image_id in sorted(by_id)]
-            firsts = _first_rows(sources, pixel_range, table, screen.workers, advance)
+            firsts = _first_rows(sources, pixel_range, table, validator.workers, advance)
             for row in np.flatnonzero(firsts != np.arange(len(sources))):
                 copy, first = sources[row], sources[firsts[row]]
                 groups[int(images.labels[rows[0]]), copy.id] = first.id
@@ -76,7 +78,7 @@ def _first_rows(
 
     thumbnails = np.empty((len(sources), copies.SIDE, copies.SIDE, 3), np.uint8)
     starts = range(0, len(sources), IMAGES_PER_TASK)
-    for start, part in zip(starts, ahead(shrink, starts, workers), strict=True):
+    for start, part in zip(starts, prefetch_map(shrink, starts, workers), strict=True):
         thumbnails[start : start + len(part)] = part
         advance(len(part))
     firsts = copies.group_copies(sources, thumbnails, pixel_range)

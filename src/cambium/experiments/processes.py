@@ -21,7 +21,7 @@ def on_devices(device: str, job: Callable[[], object]) -> Iterator[None]:
     devices = listed_devices(device)
     with ExitStack() as stack:
         if distributed.group.size == 1 and distributed.under_torchrun():
-            stack.enter_context(distributed.joined())
+            stack.enter_context(distributed.process_group())
         elif distributed.group.size == 1 and len(devices) > 1:
             for name in devices:
                 Hardware.choose(name)
@@ -36,12 +36,12 @@ def on_devices(device: str, job: Callable[[], object]) -> Iterator[None]:
                     raise CambiumError(f"The run cannot be sent to another process: {error}")
             for rank, other in enumerate(others, 1):
                 other.submit(_follow, job, address, rank, len(devices))
-            stack.enter_context(distributed.joined(address, 0, len(devices)))
+            stack.enter_context(distributed.process_group(address, 0, len(devices)))
         yield
 
 
 def _follow(job: Callable[[], object], address: str, rank: int, size: int) -> None:
-    with distributed.joined(address, rank, size):
+    with distributed.process_group(address, rank, size):
         try:
             job()
         except Exception as error:  # ending the process is what releases the others

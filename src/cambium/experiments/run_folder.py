@@ -115,10 +115,10 @@ class RunFolder:
     def claimed(self, overwrite: bool) -> Iterator[None]:
         """Keeps other runs out. Another experiment's files stay unless `overwrite` is set."""
         with contextlib.ExitStack() as held:
-            distributed.led(lambda: self._claim(held, overwrite))
+            distributed.on_main_process(lambda: self._claim(held, overwrite))
             yield
-            distributed.gathered(None)  # no other process reads the checkpoint any more
-            distributed.led(lambda: shutil.rmtree(self.checkpoint))
+            distributed.all_gather(None)  # no other process reads the checkpoint any more
+            distributed.on_main_process(lambda: shutil.rmtree(self.checkpoint))
 
     def _claim(self, held: contextlib.ExitStack, overwrite: bool) -> None:
         held.enter_context(exclusively(self.path))

@@ -99,7 +99,9 @@ def execute(
     """
     runs[0].method_class()  # before any other process is started
     with on_devices(runs[0].device, partial(_follow, runs, default_parent, locks)):
-        yield from _execute(runs, default_parent, data, locks, shown and distributed.leads())
+        yield from _execute(
+            runs, default_parent, data, locks, shown and distributed.is_main_process()
+        )
 
 
 def _follow(runs: Sequence[RunOptions], default_parent: Path | None, locks: Path | None) -> None:
@@ -123,15 +125,15 @@ def _execute(
     seeds = [options.seed for options in runs]
     subfolders = [f"seed-{seed}" for seed in seeds] if len(runs) > 1 else [""]
     if out:
-        distributed.led(partial(_folders_to_keep, out, subfolders, first.overwrite))
+        distributed.on_main_process(partial(_folders_to_keep, out, subfolders, first.overwrite))
     listed = cache(partial(benchmark_data.list_images, first, shown))
     if data is None:
         listed()  # missing data is refused before any download
     for options, subfolder in zip(runs, subfolders, strict=True):
         model = Model(method_class, **options.for_model())
-        data = data or benchmark_data.prepare(listed(), options, model.engine.screen)
+        data = data or benchmark_data.prepare(listed(), options, model.engine.validator)
         benchmark = Benchmark(options, model, data, started)
-        if len(set(distributed.gathered(identity(benchmark.settings)))) > 1:
+        if len(set(distributed.all_gather(identity(benchmark.settings)))) > 1:
             raise CambiumError(
                 "The processes of this run have different settings, data or weights."
             )
@@ -140,7 +142,9 @@ def _execute(
         folder = earlier = None
         if out:
             folder = RunFolder(inside(out, subfolder), benchmark.settings)
-            kept = distributed.led(partial(_folders_to_keep, out, subfolders, options.overwrite))
+            kept = distributed.on_main_process(
+                partial(_folders_to_keep, out, subfolders, options.overwrite)
+            )
             earlier = folder.finished() if subfolder in kept else None
         yield earlier or _run_in(folder, benchmark, options, data, subfolder, locks)
         if subfolder != subfolders[-1]:
@@ -171,7 +175,7 @@ def _run_in(
     # A run that was stopped during its baseline has written everything else.
     written = None
     if folder and not options.overwrite:
-        written = distributed.led(folder.finished_but_for_baseline)
+        written = distributed.on_main_process(folder.finished_but_for_baseline)
     with folder.claimed(options.overwrite) if folder else nullcontext():
         if locks:
             benchmark.encode_in_turn(locks)
@@ -185,7 +189,7 @@ def _run_in(
         result = written or benchmark.run(folder)
         if options.frozen_baseline and _lacks_baseline(result, benchmark.model):
             result = result.with_baseline(_frozen_baseline(benchmark))
-            if folder and distributed.leads():
+            if folder and distributed.is_main_process():
                 folder.write_result(result)
     return result
 
@@ -214,7 +218,7 @@ def _frozen_baseline(benchmark: Benchmark) -> Baseline:
 
 def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkData) -> Result:
     """Return the joint run in `path`. If there is none, make it, training as the method does."""
-    if not distributed.led(partial(is_finished, path)):
+    if not distributed.on_main_process(partial(is_finished, path)):
         given = run.settings["hyperparameters"]
         shared = {name: given[name] for name in NetMethod.Settings.model_fields if name in given}
         if options.scenario == "class" and shared.get("softmax") == "current":

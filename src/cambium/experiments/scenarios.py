@@ -24,8 +24,8 @@ from cambium.data.images import ImageSet
 from cambium.data.sources import ArraySource, Source
 from cambium.data.view import View
 from cambium.engine import randomness
+from cambium.engine.batches import decode_batch
 from cambium.engine.core import RESIDENT_BYTES
-from cambium.engine.loading import decode_batch
 from cambium.errors import CambiumError, suggestion
 from cambium.model.model import Model
 

@@ -11,8 +11,8 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
 from cambium.engine.core import Engine
+from cambium.engine.loss_output import Named
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register
 from cambium.parts.memory import ImageMemory

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Scores
@@ -130,7 +130,7 @@ class AlignedMethod(Method):
             logits = logits - self.settings.scale * margins
         return local_cross_entropy(logits, labels, present)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}
 
     def forward(self, inputs: Inputs) -> Scores:

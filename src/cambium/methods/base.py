@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import PRETRAINED, EncoderSpec, as_function
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import PRETRAINED, Encoder, as_function
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.errors import CambiumError, UnsuitableError
@@ -164,7 +164,7 @@ class Method(nn.Module, ABC):
     def learn(self, stage: Stage) -> None:
         """Learn the images of the stage that the method has just grown for."""
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         """Return the encoders whose features `forward` is given, by name."""
         return {"features": PRETRAINED}
 

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import PRETRAINED, EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import PRETRAINED, Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import QuarterCosine
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
@@ -92,7 +92,7 @@ class CodaPrompt(Method):
         # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
         self._start_rows(stage)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"queries": PRETRAINED}
 
     @torch.no_grad()

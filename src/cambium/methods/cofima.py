@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
-from cambium.engine.modes import Parts
+from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
+from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Trainer
 from cambium.methods.registry import register
 from cambium.methods.slca import SLCA
@@ -45,12 +45,14 @@ class CoFiMA(SLCA):
 
     def tune(self, stage: Stage) -> None:
         if stage.index:
-            self._former = {n: p.detach().clone() for n, p in Parts(self.whole).trained.items()}
+            self._former = {
+                n: p.detach().clone() for n, p in TrainableParts(self.whole).trained.items()
+            }
         super().tune(stage)
 
     def settle(self, stage: Stage) -> None:
         super().settle(stage)
-        weights, share = Parts(self.whole).trained, self.settings.new_share
+        weights, share = TrainableParts(self.whole).trained, self.settings.new_share
         fisher = self._fisher(stage) if self.settings.fisher_weighting else {}
         with torch.no_grad():
             while self._former:
@@ -74,7 +76,9 @@ class CoFiMA(SLCA):
         def loss(batch: Batch) -> dict[str, Tensor]:
             return {"ce": F.cross_entropy(whole(batch.pixels), batch.labels)}
 
-        sums = {name: torch.zeros_like(weight) for name, weight in Parts(whole).trained.items()}
+        sums = {
+            name: torch.zeros_like(weight) for name, weight in TrainableParts(whole).trained.items()
+        }
         batches = 0
         for batch in trainer.batches(stage.images.augmented()):
             batches += 1

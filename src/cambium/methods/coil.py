@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.trainer import Trainer
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import RehearsalMethod
@@ -114,5 +114,5 @@ class Coil(RehearsalMethod):
 
         trainer.fit(loss, images.augmented(), refresh)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.augmenting import augment
-from cambium.engine.accumulating import Named
-from cambium.engine.loading import Batch
-from cambium.engine.loss_output import LossOutput
+from cambium.engine.batches import Batch
+from cambium.engine.loss_output import LossOutput, Named
 from cambium.engine.optimising import Optimizer
 from cambium.methods.registry import register
 from cambium.methods.replaying import ReplayMethod

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cambium.data.stage import Layout
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
 from cambium.methods.expanding import ExpandingMethod
 from cambium.methods.registry import register
 from cambium.parts.snapshots import trainable_copy
@@ -33,6 +33,6 @@ class ExpandableDER(ExpandingMethod):
     def features(self, pixels: Tensor) -> Tensor:
         return torch.cat([branch(pixels) for branch in self.branches], 1)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         """One for each branch, so that a frozen branch sees each image only once."""
         return {f"stage {index}": branch for index, branch in enumerate(self.branches)}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.engine.loss_output import LossOutput
 from cambium.engine.optimising import Schedule
 from cambium.methods.registry import register

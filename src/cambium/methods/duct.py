@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics
@@ -122,7 +122,7 @@ class DUCT(Method):
                 self.mixed[old] = self.mixed[old].lerp(mixtures, s.transport)
         self.mixed[stage.present] = rows
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}
 
     def forward(self, inputs: Inputs) -> Scores:

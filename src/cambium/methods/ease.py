@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import PRETRAINED, EncoderSpec, as_function
 from cambium.engine.core import Engine
-from cambium.engine.encoding import PRETRAINED, Encoder, as_function
 from cambium.engine.optimising import Schedule, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.heads.nearest_mean import NearestMeanHead
@@ -105,8 +105,10 @@ class EASE(Method):
         if not self.settings.cross_prototypes:
             self.prototypes[: newest + 1] *= F.one_hot(self.homes, newest + 1).T[:, :, None]
 
-    def encoders(self) -> Mapping[str, Encoder]:
-        named: dict[str, Encoder] = {f"adapter {i}": each for i, each in enumerate(self.adapters)}
+    def encoders(self) -> Mapping[str, EncoderSpec]:
+        named: dict[str, EncoderSpec] = {
+            f"adapter {i}": each for i, each in enumerate(self.adapters)
+        }
         return named if self.settings.pretrained_weight is None else named | {"bare": PRETRAINED}
 
     def forward(self, inputs: Inputs) -> Scores:

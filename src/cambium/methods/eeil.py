@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
+from cambium.engine.loss_output import Named
 from cambium.engine.optimising import Schedule
 from cambium.engine.trainer import Trainer
 from cambium.methods.registry import register

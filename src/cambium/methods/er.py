@@ -3,7 +3,7 @@
 Chaudhry et al., "On Tiny Episodic Memories in Continual Learning", arXiv 1902.10486.
 """
 
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.methods.registry import register
 from cambium.methods.replaying import ReplayMethod
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
+from cambium.engine.loss_output import Named
 from cambium.methods.registry import register
 from cambium.methods.replaying import ReplayMethod
 from cambium.methods.tuning import require_learnable

@@ -10,7 +10,7 @@ from functools import partial
 from pydantic import Field, NonNegativeFloat
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
+from cambium.engine.loss_output import Named
 from cambium.methods.penalising import PenaltyMethod, Sampled
 from cambium.methods.registry import register
 from cambium.parts.importance import FisherLabel

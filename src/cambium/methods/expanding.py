@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
 from cambium.engine.trainer import Trainer
 from cambium.methods.rehearsal import RehearsalMethod
 from cambium.parts.heads import LinearHead

@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor
 
 from cambium.data.stage import Layout, Stage
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register
 

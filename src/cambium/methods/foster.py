@@ -16,9 +16,9 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
@@ -156,7 +156,7 @@ class FOSTER(RehearsalMethod):
     def _encode_boosted(self, images: ImageSet) -> Tensor:
         return torch.cat([self.engine.features(images, branch) for branch in self.branches], 1)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         branches = {f"branch {index}": branch for index, branch in enumerate(self.branches)}
         return branches | {"compressed": self.compressed}
 

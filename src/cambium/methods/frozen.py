@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
 from cambium.heads.base import Head, Mergeable, Removable
 from cambium.methods.base import Inputs, Method, Need, Offer, Scores
 from cambium.parts.first_stage import FirstStage, adapt, adaptation
@@ -111,14 +111,14 @@ class AdaptedMethod(FrozenMethod):
         self.adapted = adaptation(backbone, self.settings)
         self.trains_encoder = self.adapted is not None
         untouched = self.settings.encoder(backbone)
-        self._encoders: dict[str, Encoder] = {}
+        self._encoders: dict[str, EncoderSpec] = {}
         if self.settings.with_pretrained or self.adapted is None:
             self._encoders["pretrained"] = untouched
         if self.adapted is not None:
             self._encoders["adapted"] = Tapped(self.adapted, untouched)
         return self.settings.feature_width(backbone) * len(self._encoders)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return self._encoders
 
     def learn(self, stage: Stage) -> None:

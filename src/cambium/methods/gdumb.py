@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Schedule
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import ExemplarNet

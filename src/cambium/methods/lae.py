@@ -13,8 +13,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
 from cambium.engine.optimising import Optimizer
 from cambium.engine.trainer import Trainer
 from cambium.methods.aligning import AlignedMethod
@@ -85,7 +85,7 @@ class LAE(AlignedMethod):
         for slow, fast in zip(self.average.parameters(), self.net.parameters(), strict=True):
             slow.lerp_(fast, share)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         online = {"online": self.net}
         return online | {"average": self.average} if len(self.sizes) > 1 else online
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from cambium.engine.encoding import Encoder
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.optimising import Optimizer
 from cambium.heads.nearest_mean import WhitenedCosineHead
 from cambium.methods.adapted import Adapted
@@ -32,7 +32,7 @@ class Layered(FrozenMethod):
     def build_encoder(self) -> int:
         return self.settings.feature_width(self.engine.backbone)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.settings.encoder(self.engine.backbone)}
 
 

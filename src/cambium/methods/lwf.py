@@ -7,8 +7,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Loss, Named
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
+from cambium.engine.loss_output import Loss, Named
 from cambium.methods.network import NetMethod, Softmax
 from cambium.methods.registry import register
 from cambium.parts.losses import distillation_by_head

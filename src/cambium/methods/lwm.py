@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Loss, Named
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
+from cambium.engine.loss_output import Loss, Named
 from cambium.errors import UnsuitableError
 from cambium.methods.lwf import LwF
 from cambium.methods.registry import register

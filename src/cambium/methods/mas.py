@@ -9,7 +9,7 @@ from collections import deque
 from torch import Tensor
 
 from cambium.data.stage import Stage
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.methods.penalising import PenaltyMethod, Sampled
 from cambium.methods.registry import register
 

@@ -11,8 +11,8 @@ from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from cambium.data.stage import Layout
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
 from cambium.methods.expanding import ExpandingMethod
 from cambium.methods.registry import register
 from cambium.nets.splitting import split_last_block
@@ -65,5 +65,5 @@ class MEMO(ExpandingMethod):
     def features(self, pixels: Tensor) -> Tensor:
         return self.net(pixels)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}

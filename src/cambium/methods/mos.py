@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
@@ -73,7 +73,7 @@ class MOS(SnapshotMethod):
             "contrast": self.settings.contrast * apart,
         }
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         """A traced graph cannot branch, so it runs every adapter."""
         count = len(self.snapshots) if torch.compiler.is_exporting() else 1
         return {f"adapter {index}": self.snapshots[index] for index in range(count)}

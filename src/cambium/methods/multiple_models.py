@@ -8,9 +8,9 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Scores
@@ -71,7 +71,7 @@ class MultipleModels(Method):
         trainer = Trainer(self.engine, expert, self.settings.at(stage.index))
         trainer.fit(loss, stage.images.augmented())
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {f"stage {index}": expert.net for index, expert in enumerate(self.experts)}
 
     def forward(self, inputs: Inputs) -> Scores:

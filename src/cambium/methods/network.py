@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Optimiser, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Offer, Scores
@@ -121,7 +121,7 @@ class NetMethod(Method):
     def plain_loss(self, batch: Batch) -> dict[str, Tensor]:
         return {"ce": self.cross_entropy(self.logits(batch.pixels), batch.labels)}
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}
 
     def forward(self, inputs: Inputs) -> Scores:

@@ -9,10 +9,10 @@ from torch import Tensor
 from cambium import progress
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
-from cambium.engine.modes import Parts
+from cambium.engine.loss_output import Named
+from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Step
 from cambium.methods.network import NetMethod, Softmax
 from cambium.nets import kernels
@@ -42,7 +42,9 @@ class PenaltyMethod(NetMethod):
 
     @property
     def weights(self) -> Named:
-        return {name: parameter.detach() for name, parameter in Parts(self).trained.items()}
+        return {
+            name: parameter.detach() for name, parameter in TrainableParts(self).trained.items()
+        }
 
     def steps(self, stage: Stage, images: ImageSet, strength: float) -> Iterator[Step]:
         """Trains under the penalty. After each update it yields the gradient without it."""

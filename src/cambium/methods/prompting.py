@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
+from cambium.encoders.image import PRETRAINED, EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import PRETRAINED, Encoder
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Inputs, Method, Need, Scores
@@ -87,7 +87,9 @@ class PoolMethod(Method):
         self._start_rows(stage)
 
         def choose(batch: Batch) -> Batch:
-            queries = torch.cat([*self.engine.in_pieces(self.engine.backbone.net, batch.pixels)])
+            queries = torch.cat(
+                [*self.engine.map_micro_batches(self.engine.backbone.net, batch.pixels)]
+            )
             choices = pool.nearest(queries)
             if own:
                 slots = torch.arange(own.start, own.stop, device=queries.device)
@@ -108,7 +110,7 @@ class PoolMethod(Method):
         # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
         self._start_rows(stage)
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"queries": PRETRAINED}
 
     def forward(self, inputs: Inputs) -> Scores:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
 from cambium.engine.optimising import Training
 from cambium.methods.der_dark import DarkReplay
 from cambium.methods.registry import register

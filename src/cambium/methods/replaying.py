@@ -12,9 +12,9 @@ from torch import Tensor
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.data.transfers import to_device
-from cambium.engine.accumulating import Loss, Named
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
+from cambium.engine.loss_output import Loss, Named
 from cambium.engine.trainer import Trainer
 from cambium.methods.base import Need, StreamMethod
 from cambium.methods.network import NetMethod
@@ -69,7 +69,7 @@ class ReplayMethod(NetMethod, StreamMethod):
         new = np.flatnonzero(np.isin(labels, list(self._unstarted)))
         if not len(new):
             return
-        features = torch.cat([*self.engine.in_pieces(self.net, batch.pixels[new])])
+        features = torch.cat([*self.engine.map_micro_batches(self.net, batch.pixels[new])])
         started = [label for label in range(self.totals[-1]) if label not in self._unstarted]
         imprint(self.head, features, labels[new], old=started)
         self.rows_started(np.unique(labels[new]).tolist())

@@ -8,8 +8,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
-from cambium.engine.accumulating import Named
 from cambium.engine.core import Engine
+from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
 from cambium.methods.penalising import PenaltyMethod
 from cambium.methods.registry import register

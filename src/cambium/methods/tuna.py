@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Stage
+from cambium.encoders.image import EncoderSpec
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import Encoder
-from cambium.engine.loading import Batch
 from cambium.methods.base import Inputs, Scores
 from cambium.methods.registry import register
 from cambium.methods.snapshotting import SnapshotMethod
@@ -57,7 +57,7 @@ class TUNA(SnapshotMethod):
         for parameter, stack in zip(self.universal.parameters(), stacks, strict=True):
             parameter.copy_(torch.where(stack.mean(0) > 0, stack.amax(0), stack.amin(0)))
 
-    def encoders(self) -> Mapping[str, Encoder]:
+    def encoders(self) -> Mapping[str, EncoderSpec]:
         named = {f"adapter {index}": each for index, each in enumerate(self.snapshots)}
         return named | {"universal": self.universal} if len(named) > 1 else named
 

@@ -74,7 +74,7 @@ def pickled(model: Model, ancestors: set[str]) -> tuple[Any, ...]:
         precision=model.precision,
         workers=engine.workers,
         micro_batch=engine.micro_batch,
-        cache=engine.screen.on_disk,
+        cache=engine.validator.on_disk,
         progress=engine.progress,
     )
     method_class = type(model.method)

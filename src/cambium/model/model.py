@@ -29,9 +29,9 @@ from cambium.data.stage import Layout, Plan, Stage
 from cambium.data.transfers import to_device
 from cambium.data.view import View
 from cambium.defaults import Precision
+from cambium.engine.batches import Batch
 from cambium.engine.core import Callback, Engine, Loader
 from cambium.engine.hardware import is_out_of_memory
-from cambium.engine.loading import Batch
 from cambium.errors import CambiumError, UnsuitableError, some
 from cambium.heads.base import Mergeable, Removable
 from cambium.methods import registry
@@ -220,7 +220,7 @@ class Model:
             ```
         """
         offered = self.read(data if labels is None else (data, labels), "learn", **read_options)
-        (readable,), skipped = self.engine.screen(offered.train, skip=skip_unreadable)
+        (readable,), skipped = self.engine.validator.check(offered.train, skip=skip_unreadable)
         view, ledger = self.engine.view, self.ledger
         try:
             self.settle_decoding(readable)
@@ -595,11 +595,11 @@ class Model:
 
     def settle_decoding(self, images: ImageSet) -> None:
         """Fix the view's open choices of decoding, if these training images call for them."""
-        self._change_engine(view=self.engine.screen.settled(self.engine.view, images))
+        self._change_engine(view=self.engine.validator.settled(self.engine.view, images))
 
     def keys_of(self, images: ImageSet) -> list[PhotoKey]:
         """Return the hashes by which the ledger knows each photo."""
-        return self.engine.screen.keys(images, self.engine.view)
+        return self.engine.validator.keys(images, self.engine.view)
 
     def labels_of(self, class_names: Sequence[str]) -> np.ndarray:
         """Return the label of each name, and -1 for one that has no class."""

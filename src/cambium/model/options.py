@@ -43,23 +43,23 @@ class Runtime(Settings):
         """Return an engine that runs this backbone with these options."""
         import torch
 
+        from cambium.encoders.image import ImageFeatures
+        from cambium.encoders.screening import ImageValidator
         from cambium.engine.core import Engine
-        from cambium.engine.encoding import Features
         from cambium.engine.hardware import Hardware
-        from cambium.engine.screening import Screen
 
         hardware = Hardware.choose(self.device, self.precision)
         backbone.device = hardware.device
         workers = self.workers or torch.get_num_threads()
-        features = Features(backbone, hardware, workers, self.cache, self.progress)
-        screen = Screen(workers, self.cache, self.progress)
+        features = ImageFeatures(backbone, hardware, workers, self.cache, self.progress)
+        validator = ImageValidator(workers, self.cache, self.progress)
         return Engine(
             backbone,
             view,
             hardware,
             seed,
             features,
-            screen,
+            validator,
             workers,
             self.micro_batch,
             self.progress,

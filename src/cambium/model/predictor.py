@@ -75,7 +75,9 @@ class Predictor:
         allowed = self._allowed(among)
         inputs = read_unlabelled(images)
         if skip_unreadable or len(inputs) >= CACHED_FROM:  # a long job fails before it starts
-            (inputs,), _ = self.method.engine.screen(inputs, skip=skip_unreadable, quick=True)
+            (inputs,), _ = self.method.engine.validator.check(
+                inputs, skip=skip_unreadable, quick=True
+            )
         predictions = []
         for block, scores in self.main_scores(inputs):
             scores = scores.masked_fill(~allowed, -torch.inf)

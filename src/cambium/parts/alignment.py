@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 from torch.nn import functional as F
 
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.parts.gaussians import ClassGaussians, Spread

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from cambium.engine.accumulating import Gradients, Named
+from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
+from cambium.engine.step import Gradients
 
 Tensors = Mapping[str, Tensor]
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.loading import Batch
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.parts.heads import CorrectedHead

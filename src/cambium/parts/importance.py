@@ -12,12 +12,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from cambium.engine.accumulating import Named
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.encoding import evaluating
 from cambium.engine.hardware import is_out_of_memory
-from cambium.engine.loading import Batch
-from cambium.engine.modes import Parts
+from cambium.engine.inference import evaluating
+from cambium.engine.loss_output import Named
+from cambium.engine.step import TrainableParts
 from cambium.errors import CambiumError
 from cambium.parts.uses import Uses, raised
 
@@ -59,7 +59,7 @@ def importances(
     """
     engine: Engine | None = getattr(module, "engine", None)
     limits = [engine.micro_batch, engine.history.reduced_micro_batch] if engine else []
-    trained = Parts(module).trained
+    trained = TrainableParts(module).trained
     sums = {name: torch.zeros_like(parameter) for name, parameter in trained.items()}
     count = 0
     together = True

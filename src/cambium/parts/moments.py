@@ -48,7 +48,7 @@ def token_moments(
         net(pixels, replace(insertions, blocks=blocks), readout="tokens")
         return sums
 
-    pieces = engine.passing(of_piece, images.augmented(), phase)
+    pieces = engine.map_batches(of_piece, images.augmented(), phase)
     totals = next(pieces)
     for piece in pieces:
         for key, sums in piece.items():

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from cambium.engine.encoding import PRETRAINED, Pretrained, WithPatches
+from cambium.encoders.image import PRETRAINED, Pretrained, WithPatches
 from cambium.nets.backbone import Backbone
 from cambium.settings import Settings
 

@@ -41,7 +41,7 @@ class Holdout:
         self, model: Model, data: Any, skip_unreadable: bool = False, **read_options: Any
     ) -> None:
         train, test = model.read(data, "test", **read_options)
-        (self.images,), _ = model.engine.screen(test or train, skip=skip_unreadable)
+        (self.images,), _ = model.engine.validator.check(test or train, skip=skip_unreadable)
         duplicates.under_several_labels(self.images)
 
     def truth(self, model: Model) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import safetensors
 
-from cambium.engine import cache_files
+from cambium.encoders import cache_files
 from cambium.errors import CambiumError, DamagedError
 from cambium.model.record import Record
 from cambium.store import versions

@@ -8,8 +8,9 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from cambium import settings
-from cambium.engine.accumulating import Gradients, Named
-from cambium.engine.loading import Batch
+from cambium.engine.batches import Batch
+from cambium.engine.loss_output import Named
+from cambium.engine.step import Gradients
 from cambium.errors import CambiumError, needs_extra
 from cambium.parts.anchors import Anchor
 from cambium.parts.importance import importances

@@ -7,7 +7,7 @@ from typing import Any
 
 from cambium import plugins
 from cambium.data.read_options import ReadOptions
-from cambium.engine.screening import Screen
+from cambium.encoders.screening import ImageValidator
 from cambium.errors import CambiumError
 from cambium.experiments import benchmark_data, configs, run_folder, runner
 from cambium.experiments.benchmark_data import BenchmarkData
@@ -118,7 +118,7 @@ class Images(Kind):
         if key not in self._data:
             listed, screen = (
                 benchmark_data.list_images(options),
-                Screen(options.workers or 2, options.cache, False),
+                ImageValidator(options.workers or 2, options.cache, False),
             )
             self._data = dict(list(self._data.items())[-1:])
             self._data[key] = benchmark_data.prepare(listed, options, screen)

@@ -15,8 +15,8 @@ from cambium.data.objects import read_pair
 from cambium.data.reading import read
 from cambium.data.splits import Splits
 from cambium.data.view import View
+from cambium.encoders.screening import ImageValidator
 from cambium.engine import randomness
-from cambium.engine.screening import Screen
 from cambium.errors import CambiumError
 from cambium.experiments import benchmark_data
 from cambium.experiments.options import RunOptions
@@ -132,7 +132,7 @@ def _own(root: Path, options: Options) -> Examples:
     _require_room(len(listed.train.classes), values)
     checks = RunOptions.parse({"data": root, "skip_unreadable": options.skip_unreadable}, "A run")
     data = benchmark_data.prepare(
-        listed, checks, Screen(os.cpu_count() or 1, True, options.progress)
+        listed, checks, ImageValidator(os.cpu_count() or 1, True, options.progress)
     )
     if len(data.train.classes) < 2:
         raise CambiumError(f"{root} needs at least two folders with images.")

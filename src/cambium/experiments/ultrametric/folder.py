@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.torch
 
-from cambium.engine.accumulating import Named
+from cambium.engine.loss_output import Named
 from cambium.errors import CambiumError
 from cambium.experiments.ultrametric import outputs
 from cambium.experiments.ultrametric.examples import Examples

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cambium.engine.accumulating import Named
+from cambium.engine.loss_output import Named
 from cambium.errors import CambiumError
 from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.options import Options

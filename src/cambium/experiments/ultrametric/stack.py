@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cambium.engine.accumulating import Gradients, Named
+from cambium.engine.loss_output import Named
 from cambium.engine.optimising import Optimiser, Training
 from cambium.engine.state import VariableState
+from cambium.engine.step import Gradients
 from cambium.errors import CambiumError
 from cambium.experiments.ultrametric.options import Learning
 from cambium.experiments.ultrametric.stacked_nets import StackedNet

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cambium.engine.accumulating import Named
+from cambium.engine.loss_output import Named
 from cambium.errors import CambiumError
 from cambium.experiments.ultrametric.options import Learning
 from cambium.nets import scratch

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from cambium.data.images import ImageSet
 from cambium.engine import randomness
-from cambium.engine.accumulating import Named
+from cambium.engine.batches import decode_batch
 from cambium.engine.hardware import Hardware, keep_freed_memory
-from cambium.engine.loading import decode_batch
+from cambium.engine.loss_output import Named
 from cambium.experiments.ultrametric import stacked_nets
 from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.protocol import ORIGINAL, Protocol, Replica

@@ -22,13 +22,14 @@ def key_prefix(fingerprint: str) -> str:
 
 
 def is_own(path: Path) -> bool:
-    """False where a link leads out of the cache, as one in a stranger's might."""
+    """Return whether a path is in the cache. A link in a stranger's cache might lead out."""
     with contextlib.suppress(CambiumError):
         return bool(inside(cache_folder(), path.relative_to(cache_folder())))
     return False
 
 
 def cap_bytes() -> int:
+    """Return the size that the cache may grow to."""
     text = os.environ.get("CAMBIUM_CACHE_GB") or DEFAULT_CAP_GB
     try:
         return int(float(text) * 1e9)
@@ -37,16 +38,17 @@ def cap_bytes() -> int:
 
 
 def chunk_files() -> list[tuple[Path, int]]:
-    """Every chunk and its size in bytes, the most recently used first."""
-    found = []
+    """Return every chunk and its size in bytes, the most recently used first."""
+    files = []
     for path in plain_files(features_folder(), f"*/{CHUNK_NAME}"):
         with contextlib.suppress(FileNotFoundError):  # another run has just pruned it
-            found.append((path, path.stat()))
-    found.sort(key=lambda entry: -entry[1].st_mtime_ns)
-    return [(path, status.st_size) for path, status in found]
+            files.append((path, path.stat()))
+    files.sort(key=lambda entry: -entry[1].st_mtime_ns)
+    return [(path, status.st_size) for path, status in files]
 
 
 def prune(cap: int) -> None:
+    """Remove the least recently used chunks beyond so many bytes."""
     for path, size in chunk_files():
         cap -= size
         if cap < 0:
@@ -54,7 +56,7 @@ def prune(cap: int) -> None:
 
 
 def clear(prefix: str = "") -> int:
-    """Removes the tables whose keys begin so, half-written chunks too. Returns the bytes freed."""
+    """Remove the tables whose keys begin so, half-written chunks too. Return the bytes freed."""
     freed = 0
     for pattern in (CHUNK_NAME, f".*{PARTIAL}"):
         for path in plain_files(features_folder(), f"{glob.escape(prefix)}*/{pattern}"):
@@ -65,9 +67,9 @@ def clear(prefix: str = "") -> int:
 
 
 def plain_files(folder: Path, pattern: str) -> list[Path]:
-    """Links are passed over, and so is a folder that cannot be read."""
+    """Return the files that match, without links. A folder that cannot be read has none."""
     with contextlib.suppress(OSError):
-        found = [path for path in folder.glob(pattern) if path.is_file() and not path.is_symlink()]
-        own = set(filter(is_own, {path.parent for path in found}))
-        return [path for path in found if path.parent in own]
+        files = [path for path in folder.glob(pattern) if path.is_file() and not path.is_symlink()]
+        parents = set(filter(is_own, {path.parent for path in files}))
+        return [path for path in files if path.parent in parents]
     return []

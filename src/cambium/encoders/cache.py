@@ -1,4 +1,4 @@
-"""Rows of features by image content, in memory and in chunks on disk.
+"""The cache: rows of features by their input's content, in memory and in chunks on disk.
 
 A chunk is an immutable file named by its own checksum, so runs can share a cache without locks,
 and a damaged or vanished chunk only means that its images are encoded again.
@@ -24,8 +24,7 @@ import torch
 from torch import Tensor
 
 from cambium.data.sources import ID_BYTES
-from cambium.engine import distributed
-from cambium.engine.cache_files import (
+from cambium.encoders.cache_files import (
     CHUNK_NAME,
     cap_bytes,
     features_folder,
@@ -33,6 +32,7 @@ from cambium.engine.cache_files import (
     plain_files,
     prune,
 )
+from cambium.engine import distributed
 from cambium.store.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class FeatureTable:
         self._waiting_ids: list[bytes] = []
         self._waiting: list[Tensor] = []
         self._flushed = time.monotonic()
-        self._writable = distributed.leads()
+        self._writable = distributed.is_main_process()
         for path in sorted(plain_files(self._folder, CHUNK_NAME)) if self._folder else ():
             with (
                 contextlib.suppress(OSError, TypeError, safetensors.SafetensorError),
@@ -90,7 +90,7 @@ class FeatureTable:
 
     @_locked
     def find(self, ids: Sequence[bytes]) -> list[tuple[list[int], Tensor]]:
-        """Pairs of positions in `ids` and their features. Unknown images are left out."""
+        """Return pairs of positions in `ids` and their features. Unknown images are left out."""
         wanted: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
         for position, image_id in enumerate(ids):
             if place := self._where.get(image_id):
@@ -105,7 +105,7 @@ class FeatureTable:
 
     @_locked
     def add(self, ids: Sequence[bytes], features: Tensor) -> None:
-        """The rows can be found after the next `flush`."""
+        """Queue rows, which can be found after the next `flush`."""
         self._waiting_ids += ids
         self._waiting.append(features)
         overdue = time.monotonic() - self._flushed > CHUNK_SECONDS
@@ -114,11 +114,13 @@ class FeatureTable:
 
     @_locked
     def flush(self) -> None:
+        """Make one chunk of the queued rows, and write it to disk."""
         self._flushed = time.monotonic()
         if not self._waiting:
             return
         joined = self._take_small_chunks()
-        ids, features = b"".join(self._waiting_ids), torch.cat(self._waiting)
+        ids = b"".join(self._waiting_ids)
+        features = torch.cat(self._waiting)
         self._waiting_ids, self._waiting = [], []
         packed = torch.frombuffer(bytearray(ids), dtype=torch.uint8)
         tensors = {"ids": packed, "features": features}
@@ -140,7 +142,7 @@ class FeatureTable:
 
     @_locked
     def release(self, ids: Sequence[bytes]) -> None:
-        """Frees the large chunks that hold nothing else."""
+        """Free the large chunks that hold nothing else."""
         places = Counter(place[0] for place in map(self._where.get, set(ids)) if place)
         for name, count in places.items():
             if count == len(self._members[name]) >= SMALL_ROWS:
@@ -149,7 +151,7 @@ class FeatureTable:
                     self._forget(name)
 
     def _take_small_chunks(self) -> list[str]:
-        """Queues the rows of the small chunks to be written as one, once there are many.
+        """Queue the rows of the small chunks to be written as one, once there are many.
 
         A chunk whose file is gone may have been purged, so its rows are never written again.
         """

@@ -1,11 +1,8 @@
-"""From image sets to batches on the device, decoded ahead of the computation."""
+"""The `Batch`, and the decoding of images into batches on the device."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,9 +13,6 @@ from cambium.data.augmenting import augment
 from cambium.data.images import ImageSet
 from cambium.data.sources import ArraySource
 from cambium.data.transfers import pinned_for, to_device
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 NO_IMAGES = ImageSet.unlabelled([])
 NO_PIXELS = torch.empty(0)
@@ -85,20 +79,21 @@ class Batch:
         )
 
     def split(self, sizes: list[int]) -> list["Batch"]:
-        """Consecutive parts of a batch without extras."""
+        """Cut a batch without extras into consecutive parts of these sizes."""
         images = [self.images.subset(slice(*ends)) for ends in pairwise(accumulate([0, *sizes]))]
         decoded = [None] * len(sizes) if self.decoded is None else self.decoded.split(sizes)
         parts = zip(
             self.pixels.split(sizes), self.labels.split(sizes), images, decoded, strict=True
         )
-        return [Batch(pixels, labels, own, {}, raw) for pixels, labels, own, raw in parts]
+        return [Batch(pixels, labels, subset, {}, raw) for pixels, labels, subset, raw in parts]
 
     def with_extras(self, **extras: Tensor) -> Self:
+        """Return the batch with these extras added."""
         return replace(self, extras=self.extras | extras)
 
 
 def decode_batch(images: ImageSet, rng: np.random.Generator | None = None) -> Tensor:
-    """uint8 (B, H, W, C): the clean view, or crops drawn from `rng` if the view takes those."""
+    """Return uint8 (B, H, W, C): the clean view, or crops from `rng` if the view takes those."""
     view = images.view
     pixels = np.zeros((len(images), view.size, view.size, view.channels), np.uint8)
     if view.crops_originals and rng is None:
@@ -119,29 +114,31 @@ def decode_batch(images: ImageSet, rng: np.random.Generator | None = None) -> Te
 def decode_for(
     device: torch.device, images: ImageSet, rng: np.random.Generator | None = None
 ) -> Tensor:
-    """The host's share of the work for `to_batch`. A GPU resizes small images itself."""
+    """Do the host's share of the work for `to_batch`. A GPU resizes small images itself."""
     originals = None if device.type in ("cpu", "mps") else _small_originals(images)
     return pinned_for(device, decode_batch(images, rng) if originals is None else originals)
 
 
 def _small_originals(images: ImageSet) -> Tensor | None:
-    """uint8 (B, H, W, 3), if all have one size that the device can resize."""
-    view, found = images.view, list[np.ndarray]()
+    """Return uint8 (B, H, W, 3), if all images have one size that the device can resize."""
+    view = images.view
+    arrays: list[np.ndarray] = []
     for source in images.sources:
         if type(source) is ArraySource:
-            found.append(source.pixels)
+            arrays.append(source.pixels)
         else:
-            found.append(np.asarray(source.open(view)))
-        if found[-1].shape != found[0].shape or not resizing.suits(view, *found[0].shape[:2]):
+            arrays.append(np.asarray(source.open(view)))
+        if arrays[-1].shape != arrays[0].shape or not resizing.suits(view, *arrays[0].shape[:2]):
             return None
-    return torch.from_numpy(np.stack(found)).expand(-1, -1, -1, 3).contiguous()
+    return torch.from_numpy(np.stack(arrays)).expand(-1, -1, -1, 3).contiguous()
 
 
 def to_batch(
     images: ImageSet, decoded: Tensor, device: torch.device, rng: np.random.Generator | None = None
 ) -> Batch:
-    """Pixels cross to the device as bytes, to be augmented (given `rng`) and normalised there."""
-    view, labels = images.view, to_device(torch.from_numpy(images.labels.copy()), device)
+    """Send the bytes to the device, and augment (given `rng`) and normalise them there."""
+    view = images.view
+    labels = to_device(torch.from_numpy(images.labels.copy()), device)
     decoded = to_device(decoded, device)
     if decoded.shape[1:3] != (view.size, view.size):
         if rng and view.crops_originals:
@@ -152,23 +149,3 @@ def to_batch(
     if rng and view.augmented:
         pixels = augment(decoded, view, rng, cropped=view.crops_originals)
     return Batch(view.normalise(pixels), labels, images, {}, None if view.augmented else decoded)
-
-
-def ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[Result]:
-    """`map` on threads, in order, at most two items a worker ahead of the consumer.
-
-    Pillow and torch release the interpreter lock, so threads overlap without copying or start-up.
-    """
-    pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

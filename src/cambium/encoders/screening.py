@@ -15,8 +15,8 @@ from cambium.data.images import ImageSet
 from cambium.data.photo_ids import FACTS, PhotoKey
 from cambium.data.sources import ArraySource, Source
 from cambium.data.view import View
-from cambium.engine.cache import FeatureTable
-from cambium.engine.loading import ahead
+from cambium.encoders.cache import FeatureTable
+from cambium.engine.threads import prefetch_map
 from cambium.errors import CambiumError, UnreadableImagesError
 
 log = logging.getLogger(__name__)
@@ -26,16 +26,18 @@ TINY_BYTES = 2**13
 FACTS_WIDTH = FACTS.itemsize // 4  # the cache holds rows of float32, whose bits it keeps
 
 
-class Screen:
+class ImageValidator:
     """Checks and identifies images. The cache remembers the outcome for each file."""
 
     def __init__(self, workers: int, on_disk: bool, shown: bool) -> None:
-        self.workers, self.on_disk, self.shown = workers, on_disk, shown
+        self.workers = workers
+        self.on_disk = on_disk
+        self.shown = shown
 
-    def __call__(
+    def check(
         self, *sets: ImageSet, skip: bool = False, quick: bool = False
     ) -> tuple[list[ImageSet], list[str]]:
-        """Returns the readable part of each set, and a line on each image that is left out.
+        """Return the readable part of each set, and a line on each image that is left out.
 
         `quick` is for images that need not be identified: a JPEG is decoded at an eighth its size.
         """
@@ -52,7 +54,7 @@ class Screen:
         return kept, lines
 
     def keys(self, images: ImageSet, view: View) -> list[PhotoKey]:
-        """Returns the hashes by which a model with this view knows each photo."""
+        """Return the hashes by which a model with this view knows each photo."""
         of_files = iter(photo_ids.pixel_ids(self._facts_of_files(images), view))
 
         def pixel_id(source: Source) -> bytes:
@@ -64,7 +66,7 @@ class Screen:
         return [PhotoKey(source.id, pixel_id(source)) for source in images.sources]
 
     def settled(self, view: View, images: ImageSet) -> View:
-        """Returns the view with those choices of decoding fixed that these images call for."""
+        """Return the view with those choices of decoding fixed that these images call for."""
         facts = self._facts_of_files(images)
         if view.colour_profiles is None and facts["has_profile"].any():
             view = view.replace(colour_profiles=True)
@@ -83,7 +85,7 @@ class Screen:
         return FeatureTable(key if self.on_disk else None, FACTS_WIDTH)
 
     def _facts_of_files(self, images: ImageSet) -> np.ndarray:
-        """Returns `FACTS` for each image that is not an array."""
+        """Return `FACTS` for each image that is not an array."""
         sources = [source for source in images.sources if not isinstance(source, ArraySource)]
         rows = np.zeros((len(sources), FACTS_WIDTH), np.float32)
         missing = np.arange(len(sources))
@@ -100,17 +102,19 @@ class Screen:
         return rows.view(FACTS)[:, 0]
 
     def _faults(self, sources: Sequence[Source], quick: bool) -> dict[Source, str]:
+        """Decode the files that the cache does not know, and return what is wrong with any."""
         sources = [source for source in sources if not isinstance(source, ArraySource)]
         if not sources:
             return {}
-        table, faults = self._readable if quick else self._facts, dict[Source, str]()
+        table = self._readable if quick else self._facts
+        faults: dict[Source, str] = {}
         size = max(1, min(GROUP, len(sources) // (4 * self.workers)))
         groups = [sources[at : at + size] for at in range(0, len(sources), size)]
         tiny = False  # threads that decode such files spend their time waiting for the interpreter
         with contextlib.suppress(CambiumError):
             tiny = len(sources[0].read()) < TINY_BYTES
         check = partial(_check, table, quick)
-        checked = map(check, groups) if tiny else ahead(check, groups, self.workers)
+        checked = map(check, groups) if tiny else prefetch_map(check, groups, self.workers)
         with progress.bar("Checking", len(sources), self.shown) as advance:
             for passed, failed in checked:
                 faults |= failed
@@ -126,7 +130,7 @@ class Screen:
 def _check(
     table: FeatureTable, quick: bool, sources: Sequence[Source]
 ) -> tuple[dict[bytes, bytes], dict[Source, str]]:
-    """Returns the rows of the images that are new to the table, and what is wrong with others."""
+    """Return the rows of the images that are new to the table, and what is wrong with others."""
     passed, faults = {}, {}
     for source in sources:
         try:

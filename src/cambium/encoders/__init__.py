@@ -1,0 +1,1 @@
+"""Encoders, which turn inputs into features; the cache of features; the checking of images."""
