@@ -500,3 +500,62 @@ def test_a_new_spelling_of_a_known_number_is_refused():
     for new in ("7.0", "07"):
         with pytest.raises(CambiumError, match="same number"):
             names.require_one_spelling([new], known=["7"])
+
+
+def cub(root, marks="1 1\n2 0\n3 1\n", name="train_test_split.txt"):
+    index = {
+        "images.txt": "1 001.Auk/x.jpg\n2 001.Auk/y.jpg\n3 002.Jay/z.jpg\n",
+        "image_class_labels.txt": "1 1\n2 1\n3 2\n",
+        "classes.txt": "1 001.Auk\n2 002.Jay\n",
+        name: marks,
+    }
+    return make(root, "images/001.Auk/x.jpg images/001.Auk/y.jpg images/002.Jay/z.jpg", index)
+
+
+@pytest.mark.parametrize(
+    ("name", "marks"),
+    [
+        ("train_test_split.txt", "3 1\n2 0\n1 1\n"),
+        ("splits.txt", "1 train\n2 test\n3 train\n"),
+        ("split.csv", "id,is_test\n1,0\n2,1\n3,0\n"),
+    ],
+)
+def test_a_file_of_splits_is_joined_to_the_images_by_id(tmp_path, name, marks):
+    train, test = read(cub(tmp_path, marks, name))
+    assert listing(train) == "images/001.Auk/x.jpg=001.Auk images/002.Jay/z.jpg=002.Jay"
+    assert listing(test) == "images/001.Auk/y.jpg=001.Auk"
+
+
+def test_numbers_in_an_unknown_file_of_splits_are_refused(tmp_path):
+    cub(tmp_path, name="partition.txt")
+    with pytest.raises(CambiumError, match="--split-column none"):
+        read(tmp_path)
+    assert len(read(tmp_path, options=ReadOptions(split_column="none")).train) == 3
+
+
+def test_domains_take_the_reading_options(tmp_path, capsys):
+    make(tmp_path, "art/pet/cat/1.jpg art/pet/dog/2.jpg toy/pet/cat/3.jpg toy/wild/owl/4.jpg 5.jpg")
+    with pytest.raises(CambiumError, match="--class-level 2"):
+        read(tmp_path, by_domain=True)
+    with pytest.raises(CambiumError, match=r"--label-column .* does not apply"):
+        read(tmp_path, options=ReadOptions(class_level=2, label_column="kind"), by_domain=True)
+    splits = read(tmp_path, options=ReadOptions(class_level=2), by_domain=True, shown=True)
+    assert splits.train.classes == ("art/cat", "art/dog", "toy/cat", "toy/owl")
+    assert (
+        "as 2 domains (art, toy) of class folders at level 2: 3 classes (cat, dog, owl), 4 photos. "
+        "Left out: 1 photo outside any domain"
+    ) in capsys.readouterr().err
+
+
+def test_tables_within_or_beside_domains_hold_out_test_images(tmp_path):
+    tables = {
+        "art/labels.csv": "path,label,split\n1.jpg,cat,train\n2.jpg,cat,val\n",
+        "toy_test.txt": "toy/cat/4.jpg 0\n",
+    }
+    make(tmp_path, "art/1.jpg art/2.jpg toy/cat/3.jpg toy/cat/4.jpg", tables)
+    train, test = read(tmp_path, by_domain=True)
+    assert listing(train) == "art/1.jpg=art/cat toy/cat/3.jpg=toy/cat"
+    assert listing(test) == "art/2.jpg=art/cat toy/cat/4.jpg=toy/cat"
+    (tmp_path / "toy_test.txt").unlink()
+    with pytest.raises(CambiumError, match="some domains have test images, but not toy"):
+        read(tmp_path, by_domain=True)

@@ -49,4 +49,5 @@ def test_folders_of_domains_are_described(cli, printed):
     for domain in ("day", "night"):
         write_folders(Path("domains", domain), digits(range(3), slice(5)))
     assert not cli("run", "--data", "domains", "--scenario", "domain", *NET)[0]
-    assert "domains: folders of 2 domains, 3 classes, 30 photos." in printed
+    layout = "2 domains (day, night) of class folders"
+    assert f"Read domains as {layout}: 3 classes (0, 1, 2), 30 photos." in printed

@@ -12,10 +12,8 @@ from helpers import TINY, digits, encoded, label_names, noise, write_folders, wr
 from PIL import Image
 
 import cambium
-from cambium.data import folders
 from cambium.data.decoding import decode
-from cambium.data.domains import read_domains
-from cambium.data.listing import DISK
+from cambium.data.listing import DISK, Folder
 from cambium.data.reading import read
 
 pillow_heif.register_heif_opener()
@@ -96,12 +94,12 @@ def test_the_root_of_a_drive_is_searched_like_any_folder(tmp_path, monkeypatch):
     write_images(tmp_path, "1.png")
     listed = DISK.entries(str(tmp_path))
     monkeypatch.setattr(DISK, "entries", lambda folder: listed)
-    assert list(folders.image_files(tmp_path.anchor)) == [tmp_path.anchor + "1.png"]
+    assert Folder(tmp_path.anchor).all_image_paths() == [tmp_path.anchor + "1.png"]
 
 
 def test_domains_pass_through_an_archives_level_too(tmp_path):
     write_images(tmp_path, "pacs/pacs/art/dog/1.png", "pacs/pacs/photo/dog/2.png")
-    assert read_domains(tmp_path / "pacs").train.classes == ("art/dog", "photo/dog")
+    assert read(tmp_path / "pacs", by_domain=True).train.classes == ("art/dog", "photo/dog")
 
 
 def test_what_is_passed_over_is_named(tmp_path, capsys):

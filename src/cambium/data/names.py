@@ -9,6 +9,7 @@ from functools import lru_cache
 from cambium.errors import CambiumError
 
 MOST_CLASSES = 100_000
+DOMAIN_SEPARATOR = "/"  # between a domain and its class: no folder has it in its name
 SURROGATE = re.compile("[\ud800-\udfff]")
 WHOLE_NUMBER = re.compile(r"(-?)([0-9]+)(\.0+)?")
 

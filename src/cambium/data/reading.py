@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from cambium.data import named, names, vocabulary
+from cambium.data.archives import is_archive, open_archive
 from cambium.data.images import ImageSet
 from cambium.data.layouts import read_path
 from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.domain_folders import read_domains
 from cambium.data.layouts.label_tables import read_sheets, require_sheet
 from cambium.data.layouts.summary import as_splits, describe, require_options_apply
 from cambium.data.listing import Folder
@@ -31,6 +33,7 @@ def read(
     purpose: Purpose = "run",
     shown: bool = False,
     known_classes: Collection[str] = (),
+    by_domain: bool = False,
 ) -> Splits:
     """Read labelled images in any layout, or refuse and name the readings that are possible.
 
@@ -44,20 +47,22 @@ def read(
         shown: Whether to print one line that says what was found.
         known_classes: The classes of the model that the data is for. They show whether a
             remembered level fits, and that a lone folder called `train` is a class.
+        by_domain: Whether `data` has a folder for each domain. Classes are then `domain/class`.
     """
-    if isinstance(data, ImageSet):
-        return Splits(data)
-    if isinstance(data, Splits):
-        return data
+    if isinstance(data, ImageSet | Splits) and not by_domain:
+        return data if isinstance(data, Splits) else Splits(data)
     choices = Choices(
         options or ReadOptions(), remembered or ReadOptions(), frozenset(known_classes)
     )
     is_path = isinstance(data, str | os.PathLike)
     name = os.fspath(data) if is_path else "the data"
     try:
-        reading, splits = (
-            _read_name_or_path(data, data_dir, choices) if is_path else _read_object(data, choices)
-        )
+        if by_domain:
+            reading, splits = read_domains(_domains_folder(data), choices), None
+        elif is_path:
+            reading, splits = _read_name_or_path(data, data_dir, choices)
+        else:
+            reading, splits = _read_object(data, choices)
     except OSError as error:
         raise CambiumError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
     if splits is None:
@@ -74,6 +79,19 @@ def read(
         line = printable(describe(reading, name, splits, purpose)).replace("\n", "\\n")
         console.print(line, soft_wrap=True)
     return splits
+
+
+def _domains_folder(data: Any) -> Folder:
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        if path.is_dir():
+            return Folder(path)
+        if path.is_file() and is_archive(path.name):
+            return open_archive(os.fspath(path))
+    raise CambiumError(
+        "The domain scenario takes a folder with one folder for each domain. "
+        "For other data, give --domains permuted, rotated or split."
+    )
 
 
 def _read_name_or_path(

@@ -4,13 +4,12 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cambium.data import duplicates
-from cambium.data.domains import SEPARATOR, read_domains
 from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
@@ -18,11 +17,10 @@ from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
 from cambium.data.splits import Splits
 from cambium.encoders.screening import ImageValidator
-from cambium.errors import CambiumError, counted, printable, some
+from cambium.errors import CambiumError, some
 from cambium.experiments.copy_groups import copy_groups
 from cambium.experiments.options import RunOptions
 from cambium.parts.exemplars import rows_by_class
-from cambium.progress import console
 
 log = logging.getLogger(__name__)
 
@@ -44,34 +42,14 @@ class BenchmarkData:
 def list_images(options: RunOptions, shown: bool = False) -> Splits:
     """List the run's images without opening them. `shown` prints what was found."""
     data, test_data, reading = options.data, options.test_data, options.for_reading()
-    if options.reads_domains:
-        data = _domains(data, shown)
-        test_data = None if test_data is None else _domains(test_data, shown)
-    train, test = read(data, options.data_dir, reading, purpose="run", shown=shown)
+    read_data = partial(
+        read, data_dir=options.data_dir, shown=shown, by_domain=options.reads_domains
+    )
+    train, test = read_data(data, options=reading, purpose="run")
     if test_data is not None:
-        given = read(test_data, options.data_dir, remembered=reading, purpose="test", shown=shown)
+        given = read_data(test_data, remembered=reading, purpose="test")
         test = given.train if given.test is None else given.test
     return Splits(train, test)
-
-
-def _domains(data: Any, shown: bool) -> Splits:
-    if not (isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()):
-        raise CambiumError(
-            "The domain scenario takes a folder with one folder for each domain. "
-            "For other data, give --domains permuted, rotated or split."
-        )
-    splits = read_domains(Path(data).expanduser())
-    if shown:
-        domains, classes = zip(
-            *(name.split(SEPARATOR, 1) for name in splits.train.classes), strict=True
-        )
-        photos = len(splits.train) + len(splits.test or ())
-        line = (
-            f"{os.fspath(data)}: folders of {counted(len(set(domains)), 'domain')}, "
-            f"{counted(len(set(classes)), 'class')}, {counted(photos, 'photo')}."
-        )
-        console.print(printable(line), soft_wrap=True)
-    return splits
 
 
 def prepare(listed: Splits, options: RunOptions, validator: ImageValidator) -> BenchmarkData:

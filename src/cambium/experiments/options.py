@@ -110,8 +110,6 @@ class RunOptions(ReadOptions, ModelOptions):
 
     @model_validator(mode="after")
     def _reading_fits_the_domains(self) -> Self:
-        if self.reads_domains and (given := self.for_reading().model_dump(exclude_defaults=True)):
-            raise ValueError(f"{next(iter(given))} does not apply to folders of domains")
         return self
 
     @property

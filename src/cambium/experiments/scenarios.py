@@ -184,7 +184,7 @@ def split_domains(options: "RunOptions", data: "BenchmarkData", view: View) -> S
 
 def folder_domains(options: "RunOptions", data: "BenchmarkData", view: View) -> Scenario:
     """Make a stage of each domain's folder. The data's classes are pairs of domain and class."""
-    pairs = [name.split(domains.SEPARATOR, 1) for name in data.train.classes]
+    pairs = [name.split(names.DOMAIN_SEPARATOR, 1) for name in data.train.classes]
     order = list(dict.fromkeys(domain for domain, _ in pairs))
     if options.domain_order:
         order = explicit_order(order, options.domain_order, "domain")

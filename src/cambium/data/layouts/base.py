@@ -1,7 +1,8 @@
 """What every layout's reader is given, and what it returns."""
 
+import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from cambium.data.read_options import ReadOptions
@@ -52,10 +53,22 @@ class Reading:
     class_order: Sequence[str] = ()
     """The order that the data gives its classes, if it gives one."""
     left_out: list[str] = field(default_factory=list)
+    has_domains: bool = False
+    """Whether each label is `domain/class`."""
 
     def add(self, split: Split, source: Source, label: str) -> None:
         self.splits[split].sources.append(source)
         self.splits[split].labels.append(label)
+
+    def hold_out(self, marks: Mapping[str, Split]) -> None:
+        """Move the images at these paths into the splits that a table gives them."""
+        if not marks:
+            return
+        unmarked = self.splits
+        self.splits = defaultdict(Examples)
+        for split, examples in unmarked.items():
+            for source, label in zip(examples.sources, examples.labels, strict=True):
+                self.add(marks.get(os.path.normpath(source.name), split), source, label)
 
     def leave_out(self, count: int, noun: str, reason: str, names: Iterable[str] = ()) -> None:
         if count:

@@ -19,15 +19,11 @@ COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".
 
 
 def read_class_folders(
-    tree: Tree,
-    choices: Choices,
-    held_out: Mapping[str, Split] | None = None,
-    test_labels: Mapping[str, tuple[Split, str]] | None = None,
+    tree: Tree, choices: Choices, test_labels: Mapping[str, tuple[Split, str]] | None = None
 ) -> Reading:
     """Label each image by a folder above it.
 
-    Tables may add to that: `held_out` has the paths that they mark as test data, and `test_labels`
-    the labels of a test split that has no class folders.
+    `test_labels` has what tables say of the images in a test split that has no class folders.
     """
     reading = Reading("class folders", options=["class_level"])
     leaves, unlabelled = _labelled_leaves(tree, choices, reading)
@@ -48,14 +44,9 @@ def read_class_folders(
         paths = [path for folder in folders for path in folder.image_paths()]
         if len(folders) > 1:
             paths = in_name_order(paths)
-        if held_out:
-            for path in paths:
-                marked = held_out.get(os.path.normpath(path), split or "train")
-                reading.add(marked, tree.top.storage.source(path), label)
-        else:
-            examples = reading.splits[split or "train"]
-            examples.sources += map(tree.top.storage.source, paths)
-            examples.labels += [label] * len(paths)
+        examples = reading.splits[split or "train"]
+        examples.sources += map(tree.top.storage.source, paths)
+        examples.labels += [label] * len(paths)
     _note_what_is_passed_over(tree, leaves, reading)
     return reading
 

@@ -13,7 +13,7 @@ USES: dict[Split, str] = {"train": "training", "val": "validation", "test": "tes
 def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -> Splits:
     """Check a reading against the options and the purpose, and number its classes."""
     require_options_apply(reading, name, choices)
-    _drop_hidden_labels(reading)
+    tidy_labels(reading, choices)
     parts = {split: examples for split, examples in reading.splits.items() if examples.sources}
     if not parts:
         raise CambiumError(
@@ -26,8 +26,6 @@ def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -
             f"or ignore a table's splits with {flag('split_column', 'none')}.{_left_out(reading)}"
         )
     held_out: Split | None = for_testing({split: split for split in parts})
-    if not choices.literal_labels:
-        _spell_numbers_alike(list(parts.values()))
     train = _image_set(parts["train"], reading) if "train" in parts else None
     test = _image_set(parts[held_out], reading) if held_out else None
 
@@ -54,8 +52,10 @@ def require_options_apply(reading: Reading, name: str, choices: Choices) -> None
 def describe(reading: Reading, name: str, splits: Splits, purpose: Purpose) -> str:
     """Say in one line what was found: the layout, classes, photos, and what is left out."""
     used = splits.test if purpose == "test" and splits.test is not None else splits.train
-    classes = [name[:30] for name in used.classes]
-    examples = ", ".join(classes[:3]) + (", ..." if len(classes) > 3 else "")
+    classes = list(used.classes)
+    if reading.has_domains:
+        classes = sorted({each.partition(names.DOMAIN_SEPARATOR)[2] for each in classes})
+    examples = ", ".join(each[:30] for each in classes[:3]) + (", ..." if len(classes) > 3 else "")
     amount = counted_things(len(used), reading.noun)
     if purpose == "run" and splits.test is not None:
         amount += f" for training and {len(splits.test)} for testing"
@@ -67,6 +67,13 @@ def describe(reading: Reading, name: str, splits: Splits, purpose: Purpose) -> s
 
 def _left_out(reading: Reading) -> str:
     return f" Left out: {'; '.join(reading.left_out)}." if reading.left_out else ""
+
+
+def tidy_labels(reading: Reading, choices: Choices) -> None:
+    """Drop the labels that stand for none, and give each number one spelling."""
+    _drop_hidden_labels(reading)
+    if not choices.literal_labels:
+        _spell_numbers_alike(list(reading.splits.values()))
 
 
 def _drop_hidden_labels(reading: Reading) -> None:

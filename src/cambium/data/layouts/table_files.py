@@ -24,7 +24,7 @@ from cambium.data.spool import Spool
 from cambium.data.tables import records
 from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
 from cambium.data.tables.locating import Locator
-from cambium.data.tables.split_columns import UnclearSplitError
+from cambium.data.tables.split_columns import UnclearSplitError, join_split_files
 from cambium.data.tables.table import HEADINGS, Table, plain
 from cambium.data.tables.text import read_text_table
 from cambium.errors import CambiumError, some
@@ -82,7 +82,7 @@ class Fault(NamedTuple):
 
 def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
     """Read the tables beside the images, or else the class folders, less any marked test rows."""
-    found, faults = _find_sheets(tree, choices)
+    found, faults = find_sheets(tree, choices)
     sheets = list(found.values())
     labelling = {
         document: sheet
@@ -92,15 +92,14 @@ def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
     if _tables_give_labels(tree, labelling, faults, choices):
         return _read_labelling(tree, list(labelling.values()), sheets, faults, choices)
     try:
-        reading = read_class_folders(
-            tree, choices, held_out_paths(sheets), _test_labels(tree, sheets)
-        )
+        reading = read_class_folders(tree, choices, _test_labels(tree, sheets))
     except CambiumError as error:
         if not sheets or _has_own_folders(tree):
             raise
         unused = some(list(map(tree.name, found)))
         advice = f"If {unused} has the labels, name their column by {flag('label_column')}."
         raise CambiumError(f"{error} {advice}") from None
+    reading.hold_out(held_out_paths(sheets))
     if sheets:
         reading.options = ("class_level", "path_column", "split_column")
     unusable = [tree.name(fault.document) for fault in faults]
@@ -126,24 +125,13 @@ def _test_labels(tree: Tree, sheets: list[Sheet]) -> dict[str, tuple[Split, str]
     return labels
 
 
-def _find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
+def find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
     """Return the documents that list images, and those that look as if they should."""
     locator = Locator(tree.top, tree.split_of)
+    tables, faults = _load_tables(tree)
+    join_split_files(tables)
     sheets = {}
-    faults = []
-    for document in tree.documents:
-        is_table = document.suffix in (*SUFFIXES, *UNSUPPORTED_SUFFIXES)
-        if not is_table or not NOT_LABELS.isdisjoint(vocabulary.words(document.stem)):
-            continue
-        try:
-            table = load_table(document)
-        except CambiumError as error:
-            is_other = document.suffix in (".txt", ".xml", ".mat") or isinstance(
-                error, records.OtherJsonError
-            )
-            if _is_expected(document) or not is_other:
-                faults.append(Fault(document, error))
-            continue
+    for document, table in tables.items():
         is_expected = _is_expected(document) or bool(table.headed_as(HEADINGS["label"]))
         has_file_names = any(map(table.names_images, table.columns))
         if not (is_expected or has_file_names) and (
@@ -161,8 +149,28 @@ def _find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], l
             raise  # passing over the table would learn its test rows
         except CambiumError as error:
             faults.append(Fault(document, error, table))
-    faults.sort(key=lambda fault: not _is_expected(fault.document))
+    faults.sort(
+        key=lambda fault: (not _is_expected(fault.document), tree.documents.index(fault.document))
+    )
     return sheets, faults
+
+
+def _load_tables(tree: Tree) -> tuple[dict[Document, Table], list[Fault]]:
+    """Return the tables in a folder, and the documents that should be tables but are not."""
+    tables = {}
+    faults = []
+    for document in tree.documents:
+        is_table = document.suffix in (*SUFFIXES, *UNSUPPORTED_SUFFIXES)
+        if not is_table or not NOT_LABELS.isdisjoint(vocabulary.words(document.stem)):
+            continue
+        try:
+            tables[document] = load_table(document)
+        except CambiumError as error:
+            is_other_json = isinstance(error, records.OtherJsonError)
+            is_other = is_other_json or document.suffix in (".txt", ".xml", ".mat")
+            if _is_expected(document) or not is_other:
+                faults.append(Fault(document, error))
+    return tables, faults
 
 
 def _is_expected(document: Document) -> bool:

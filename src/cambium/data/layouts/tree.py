@@ -186,6 +186,15 @@ def split_folders(root: Folder) -> dict[Folder, Split]:
     return {}
 
 
+def split_roots(root: Folder) -> dict[Split, Folder]:
+    """Return where each split's subfolders lie, or nothing if `root` is not divided into splits."""
+    splits = split_folders(root).items()
+    roots = {split: unwrapped(folder) for folder, split in splits if folder.image_folders}
+    if roots and "train" not in roots:
+        raise CambiumError(f"{root} has a folder of test or validation images, but no train/.")
+    return roots
+
+
 def unwrapped(folder: Folder) -> Folder:
     """Pass through the lone folders that unpacking or tidying adds above the classes."""
     for _ in range(MOST_LEVELS):

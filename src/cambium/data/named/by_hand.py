@@ -4,8 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from cambium.data.folders import read_folders
-from cambium.data.named.places import first_existing
+from cambium.data.named.places import first_existing, read_local_copy
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
 
@@ -42,7 +41,7 @@ class FolderDataset:
         if found is None:
             raise CambiumError(self._how_to_get((data_dir or Path("data")) / self.folder))
         root = found.parent
-        train, test = splits = read_folders(root)
+        train, test = splits = read_local_copy(root)
         classes = (len(train.classes), len(test.classes) if test else 0)
         images = (len(train), len(test) if test else 0)
         difference = (

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from cambium.data.downloads import checksum_of, download
-from cambium.data.folders import read_folders
 from cambium.data.images import ImageSet
-from cambium.data.named.places import download_folder, first_existing
+from cambium.data.named.places import download_folder, first_existing, read_local_copy
 from cambium.data.objects import read_pair
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
@@ -40,7 +39,7 @@ class Cifar:
         """Users' copies are checked by their counts: many have been saved anew, or as PNG files."""
         if found_train := first_existing(data_dir, [f"{self.name}/train"]):
             folder = found_train.parent
-            train, test = read_folders(folder)
+            train, test = read_local_copy(folder)
         else:
             folder = self._unpacked(data_dir)
             train, test = self._read_pickles(folder)

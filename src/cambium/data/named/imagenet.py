@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cambium.data.folders import image_files, subfolders
 from cambium.data.images import ImageSet
+from cambium.data.listing import Folder
 from cambium.data.named.places import first_existing
 from cambium.data.sources import Source
 from cambium.data.splits import Splits
@@ -39,7 +39,7 @@ class ImageNet:
                 f"terms, and unpack it to {(data_dir or Path('data')) / 'imagenet'} as "
                 "train/<WordNet id>/ and val/<WordNet id>/."
             )
-        names = [folder.name for folder in subfolders(train)]
+        names = [folder.name for folder in Folder(train).image_folders]
         if len(names) not in (self.classes, ALL_CLASSES):
             raise CambiumError(f"{train} has {len(names)} classes, not {self.classes}.")
         order = np.random.RandomState(SUBSET_SEED).permutation(len(names))
@@ -52,7 +52,7 @@ def _read(folder: Path, names: list[str]) -> ImageSet:
         raise CambiumError(
             f"There is no {folder / missing[0]}: sort each split into class folders."
         )
-    files = [(path, name) for name in names for path in image_files(folder / name)]
+    files = [(path, name) for name in names for path in Folder(folder / name).all_image_paths()]
     return ImageSet.from_names(
         [Source.file(path) for path, _ in files], [name for _, name in files]
     )

@@ -1,7 +1,11 @@
 """The columns that mark a table's test rows, such as `split`, `Usage` and `is_valid`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices
+from cambium.data.listing import Document
 from cambium.data.read_options import flag
 from cambium.data.splits import Split
 from cambium.data.tables.table import FALSE, HEADINGS, TRUE, Table, plain
@@ -9,6 +13,7 @@ from cambium.errors import CambiumError, some
 
 PARTITION_HEADINGS = (*HEADINGS["split"], "partition", "phase", "usage", "dataset", "datasplit")
 NO_SPLIT = "none"
+SPLIT_FILE_WORDS = vocabulary.word_set("split splits partition")
 MOST_VALUES = 20  # a column with more different values is about something else
 
 
@@ -67,6 +72,39 @@ def read_splits(
             f"{table.name} marks test rows in several ways. Choose one: {flags}."
         )
     return [*marking, *chosen], list(readings[0])
+
+
+def join_split_files(tables: Mapping[Document, Table]) -> None:
+    """Copy the marks of a file of `id split` into each table that lists those ids with paths.
+
+    CUB-200 and NABirds keep the two apart, in `train_test_split.txt` and `images.txt`.
+    """
+    indexes = [table for table in tables.values() if any(map(table.names_images, table.columns))]
+    for document, table in tables.items():
+        words = vocabulary.words(document.stem)
+        if SPLIT_FILE_WORDS.isdisjoint(words) or len(table.columns) != 2 or table in indexes:
+            continue
+        id_column, split_column = table.columns
+        marks = dict(
+            zip(map(str, table.columns[id_column]), table.columns[split_column], strict=True)
+        )
+        heading = split_column if table.headed and flagged_split(split_column) else "split"
+        if words == ("train", "test", "split") and not table.headed:
+            heading = "is_training_image"  # as CUB-200's README calls it
+        for index in indexes:
+            _add_marks(index, heading, marks)
+
+
+def _add_marks(index: Table, heading: str, marks: Mapping[str, Any]) -> None:
+    """Add a column of marks to a table, if its rows begin with their ids."""
+    first_column, cells = next(iter(index.columns.items()))
+    is_unsplit = len(index.columns) == 1  # `1 cat/a.jpg` has been taken for a path with a space
+    ids = [str(cell).partition(" ")[0] if is_unsplit else str(cell) for cell in cells]
+    if marks.keys().isdisjoint(ids) or heading in index.columns:
+        return
+    if is_unsplit:
+        index.columns[first_column] = [str(cell).partition(" ")[2] for cell in cells]
+    index.columns[heading] = [marks.get(image_id, "") for image_id in ids]
 
 
 def _marks_splits(table: Table, column: str) -> bool:

@@ -60,7 +60,7 @@ def as_cell(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
-@dataclass
+@dataclass(eq=False)
 class Table:
     """Columns of cells. A cell is text, a list, a mapping or the `Source` of an image."""
 

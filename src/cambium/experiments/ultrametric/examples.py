@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cambium.data.folders import image_files, split_folders
 from cambium.data.images import ImageSet
+from cambium.data.layouts.tree import split_roots
+from cambium.data.listing import Folder
 from cambium.data.named import PREFIX
 from cambium.data.objects import read_pair
 from cambium.data.reading import read
@@ -124,7 +125,7 @@ def _own(root: Path, options: Options) -> Examples:
         raise CambiumError(
             f"{str(root)!r} is no folder, nor one of {ARTIFICIAL}, {', '.join(NAMED)}."
         )
-    splits = split_folders(root)
+    splits = {split: Path(folder.path) for split, folder in split_roots(Folder(root)).items()}
     test = splits.get("test") or splits.get("val")
     listed = Splits(_leaves(splits.get("train", root)), _leaves(test) if test else None)
     view = PLAIN.at_size(options.image_size or PLAIN.size)
@@ -144,7 +145,7 @@ def _own(root: Path, options: Options) -> Examples:
 
 def _leaves(root: Path) -> ImageSet:
     """Each folder that holds images itself is a class, named by its path."""
-    files = list(image_files(root))
+    files = Folder(root).all_image_paths()
     paths = [Path(file).parent.relative_to(root).parts for file in files]
     if not files or not all(paths):
         raise CambiumError(f"{root} must hold folders of images, and no images of its own.")
