@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from cambium import Model, defaults
 from cambium.data.images import ImageSet
-from cambium.data.named.digits import Digits
+from cambium.data.named.mnist import Digits
 from cambium.methods import registry
 from cambium.methods.aligning import AlignedMethod
 from cambium.methods.multiple_models import MultipleModels

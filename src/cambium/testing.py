@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cambium.data.images import ImageSet
-from cambium.data.named.digits import Digits
+from cambium.data.named.mnist import Digits
 from cambium.data.sources import Source
 from cambium.data.view import View
 from cambium.errors import UnsuitableError

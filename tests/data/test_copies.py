@@ -10,9 +10,9 @@ from sklearn.datasets import load_sample_images
 
 import cambium
 from cambium.data import copies
-from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.sources import Source
+from cambium.data.splits import stratified_split
 from cambium.encoders.screening import ImageValidator
 from cambium.experiments.copy_groups import copy_groups
 

@@ -14,8 +14,8 @@ from helpers import label_names, noise
 
 from cambium import CambiumError
 from cambium.data import named
-from cambium.data.downloads import checksum_of
 from cambium.data.named import cifar, mnist
+from cambium.data.named.downloads import checksum_of
 from cambium.data.reading import read
 
 PIXELS = noise(shape=(5, 32, 32, 3))

@@ -10,9 +10,9 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision import datasets, transforms
 
 from cambium import CambiumError
-from cambium.data.holdout import stratified_split
 from cambium.data.objects import read_unlabelled
 from cambium.data.reading import read
+from cambium.data.splits import stratified_split
 
 
 def test_class_folders_skip_what_is_hidden_or_no_image(tmp_path):

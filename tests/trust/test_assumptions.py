@@ -53,10 +53,12 @@ def test_pillow_refuses_at_twice_its_setting_and_before_it_decodes():
 
 
 def test_pillow_reads_every_listed_format_and_only_those():
-    for format in decoding.FORMATS:
+    for format in decoding.IMAGE_FORMATS:
         assert decoding.decode(encoded(Image.fromarray(noise()), format)).size == (16, 12)
     with pytest.raises(Image.UnidentifiedImageError):
-        Image.open(io.BytesIO(encoded(Image.fromarray(noise()), "TGA")), formats=decoding.FORMATS)
+        Image.open(
+            io.BytesIO(encoded(Image.fromarray(noise()), "TGA")), formats=decoding.IMAGE_FORMATS
+        )
 
 
 def test_safetensors_writes_equal_bytes_for_equal_tensors_and_refuses_a_lying_header():

@@ -4,19 +4,19 @@ import io
 import lzma
 import os
 import tarfile
+import tempfile
 import threading
 import weakref
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple
 
-from cambium.data.listing import Folder, is_hidden
+from cambium.data.listing import Folder, is_system_name
 from cambium.data.sources import Source
-from cambium.data.spool import Spool
 from cambium.errors import CambiumError
 from cambium.store.documents import GIB, MIB, require_within_limit
 
@@ -81,7 +81,7 @@ class Archive:
             raise CambiumError(f"{self.path} has a file outside its own folder: {name!r}.")
         if len(parts) > MOST_LEVELS:
             raise CambiumError(f"{self.path} has more than the limit of {MOST_LEVELS} levels.")
-        return None if not parts or any(map(is_hidden, parts)) else self.path_of(name)
+        return None if not parts or any(map(is_system_name, parts)) else self.path_of(name)
 
     def path_of(self, name: str) -> str:
         return os.sep.join([self.path, *_parts(name)])
@@ -220,3 +220,39 @@ def _link(archive: Archive, target: str) -> Member:
         return member.fetch()
 
     return Member(0, fetch)
+
+
+class Spool:
+    """Holds byte strings in a file without a name, which goes however the process ends."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self.size = 0
+        weakref.finalize(self, self._file.close)
+
+    def add(self, chunks: Iterable[bytes]) -> Callable[[], bytes]:
+        """Store the joined chunks, and return a function that reads them back."""
+        start = self.size
+        for chunk in chunks:
+            self._append(memoryview(chunk))
+        return partial(self._read, start, self.size - start)
+
+    def _append(self, chunk: memoryview) -> None:
+        try:
+            with self._lock:
+                self._file.seek(self.size)
+                while chunk:
+                    written = self._file.write(chunk)
+                    self.size += written
+                    chunk = chunk[written:]
+        except OSError as error:
+            raise CambiumError(
+                f"Cannot unpack images into {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with more room."
+            ) from error
+
+    def _read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)

@@ -7,22 +7,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, Self
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from cambium.data import bit_depth
 from cambium.data.bit_depth import FULL_RANGE, PixelRange
-from cambium.data.colour_profiles import effective_profile, to_srgb
 from cambium.errors import CambiumError, needs_extra
 
 VERSION = 2  # part of every cache key: raise it when decoded pixels change
 
 # A file's content decides its format. The list keeps out those that Pillow hands to other programs.
-FORMATS = ("PNG", "PPM", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
+IMAGE_FORMATS = ("PNG", "PPM", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "JPEG2000", "AVIF")
 EXTENSIONS = frozenset(
     {"png", "ppm", "pgm", "pbm", "pnm", "jpg", "jpeg", "jpe", "jfif", "mpo", "bmp", "gif", "webp"}
     | {"tif", "tiff", "jp2", "avif", "heic", "heif", "hif"}
@@ -46,6 +45,8 @@ MOST_PIXELS, PILLOWS_SETTING = 210_000_000, 2**30 // 4 // 3
 if Image.MAX_IMAGE_PIXELS == PILLOWS_SETTING:
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+ROUNDING = 2  # the levels by which one maker's sRGB profile may differ from another's
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ def open_image(content: bytes) -> ImageFile.ImageFile:
     """Reads a file's header, and none of its pixels yet."""
     with _failures_explained(content):
         try:
-            return Image.open(io.BytesIO(content), formats=FORMATS)
+            return Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
         except UnidentifiedImageError:
             if not HEIF_START.match(content):
                 raise
@@ -285,3 +286,45 @@ def _within(values: np.ndarray, top: int) -> np.ndarray:
             "give images without normalisation, as uint8 in 0..255 or floats in 0..1"
         )
     return values
+
+
+def effective_profile(image: Image.Image) -> bytes | None:
+    """Returns the image's profile, or None if applying it would change nothing.
+
+    A profile that is damaged, or made for another colour space, is ignored as viewers ignore it.
+    """
+    profile = image.info.get("icc_profile")
+    if isinstance(profile, bytes) and _transform(profile, _colour_space(image)):
+        return profile
+    return None
+
+
+def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Converts an 8-bit image from its `effective_profile`, and keeps its transparency."""
+    space = _colour_space(image)
+    transform = _transform(profile, space)
+    if transform is None:
+        return image
+    converted = transform.apply(image if image.mode == space else image.convert(space))
+    if image.has_transparency_data:
+        converted.putalpha(image.convert("RGBA").getchannel("A"))
+    return converted
+
+
+def _colour_space(image: Image.Image) -> str:
+    if image.mode == "CMYK":
+        return "CMYK"
+    return "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+
+
+@lru_cache(32)
+def _transform(profile: bytes, space: str) -> ImageCms.ImageCmsTransform | None:
+    srgb = ImageCms.createProfile("sRGB")
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, space, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    levels = np.random.default_rng(0).bytes(1024 * Image.getmodebands(space))
+    sample = Image.frombytes(space, (1024, 1), levels)
+    change = np.asarray(transform.apply(sample), int) - np.asarray(sample.convert("RGB"))
+    return transform if np.abs(change).max() > ROUNDING else None

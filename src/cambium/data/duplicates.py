@@ -10,7 +10,7 @@ from cambium.errors import some
 
 log = logging.getLogger(__name__)
 
-NAMED = 3
+PAIRS_SHOWN = 3
 
 
 def under_several_labels(images: ImageSet) -> int:
@@ -31,5 +31,5 @@ def _reported(where: str, images: ImageSet, groups: np.ndarray) -> int:
     if len(strays):
         both = zip(firsts[copy_of[strays]].tolist(), strays.tolist(), strict=True)
         pairs = [" = ".join(images.sources[row].name for row in pair) for pair in both]
-        log.warning("Identical images %s, all kept: %s.", where, some(pairs, NAMED))
+        log.warning("Identical images %s, all kept: %s.", where, some(pairs, PAIRS_SHOWN))
     return len(strays)

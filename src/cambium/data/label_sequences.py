@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from cambium.data import names
-from cambium.data.tables import DELIMITERS, HEADER_LINES, HEADINGS
+from cambium.data.tables.files import DELIMITERS, HEADER_LINES
+from cambium.data.tables.table import HEADINGS, plain
 from cambium.errors import CambiumError, suggestion
 from cambium.store.documents import MIB, read_array, read_text
 
-LIMIT = ("a sequence", 256 * MIB)
+SEQUENCE_LIMIT = ("a sequence", 256 * MIB)
 
 
 def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
@@ -40,8 +41,8 @@ def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
 def _entries(path: Path, known: dict[str, int]) -> list[str]:
     try:
         if path.suffix.lower() == ".npy":
-            return list(map(str, read_array(path, *LIMIT).squeeze().tolist()))
-        text = read_text(path, *LIMIT)
+            return list(map(str, read_array(path, *SEQUENCE_LIMIT).squeeze().tolist()))
+        text = read_text(path, *SEQUENCE_LIMIT)
         if text.lstrip().startswith("["):
             return list(map(str, json.loads(text)))
         return _cells(text.splitlines(), known)
@@ -56,10 +57,7 @@ def _cells(lines: list[str], known: dict[str, int]) -> list[str]:
     rows = list(filter(any, rows))  # an empty row may be quoted
     for start, row in enumerate(rows[:HEADER_LINES], 1):
         for column, cell in enumerate(row):
-            if (
-                "".join(filter(str.isalnum, cell.casefold())) in HEADINGS["label"]
-                and names.key(cell) not in known
-            ):
+            if plain(cell) in HEADINGS["label"] and names.key(cell) not in known:
                 return ["".join(below[column : column + 1]) for below in rows[start:]]
     rows = [list(filter(None, row)) for row in rows]
     if len(rows) == 1:

@@ -22,7 +22,7 @@ SYSTEM_NAMES = frozenset(
 )
 
 
-def is_hidden(name: str) -> bool:
+def is_system_name(name: str) -> bool:
     return name[0] == "." or name.lower() in SYSTEM_NAMES
 
 
@@ -102,7 +102,7 @@ class Folder:
         folders, files = self.storage.entries(self.path)
         entries = Entries([], [], [])
         for name in sorted(folders):
-            if not is_hidden(name):
+            if not is_system_name(name):
                 entries.folders.append(Folder(os.path.join(self.path, name), self.storage))
         for name in sorted(files):
             if name[0] != ".":

@@ -7,8 +7,7 @@ import zlib
 import numpy as np
 from PIL import ExifTags, Image
 
-from cambium.data.colour_profiles import effective_profile
-from cambium.data.decoding import Photo, open_image, orientation, raw_pixels
+from cambium.data.decoding import Photo, effective_profile, open_image, orientation, raw_pixels
 
 # A marker that is followed by a length, or the end of the image. Within the compressed data, a
 # byte 0xFF is followed by 0 or by a restart marker, 0xD0 to 0xD7.
@@ -16,7 +15,7 @@ JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 END_OF_IMAGE, START_OF_SCAN, FIRST_APPLICATION = 0xD9, 0xDA, 0xE0
 JFIF_BYTES = 12  # up to its thumbnail
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-LEAST_SIDE = 1024  # of a photo that is reduced; the smallest training crop keeps 224 pixels of it
+REDUCED_SIDE = 1024  # of a photo that is reduced; the smallest training crop keeps 224 pixels of it
 
 
 def without_metadata(content: bytes) -> bytes:
@@ -36,7 +35,7 @@ def without_metadata(content: bytes) -> bytes:
     photo = Photo.read(content)
     if photo.deep is not None or photo.image.mode == "CMYK":
         return photo.as_file()
-    if (factor := min(photo.image.size) // LEAST_SIDE) > 1:
+    if (factor := min(photo.image.size) // REDUCED_SIDE) > 1:
         reducible = photo.image if photo.image.mode == "L" else photo.rgb(colour_profiles=False)
         photo = Photo(reducible.reduce(factor), None, photo.profile)
     return photo.saved_as("PNG")

@@ -8,18 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from cambium.data.archives import is_archive, open_archive
+from cambium.data.archives import Spool, is_archive, open_archive
 from cambium.data.decoding import as_arrays
 from cambium.data.images import ImageSet
 from cambium.data.layouts.base import Choices
 from cambium.data.listing import Document, Folder
 from cambium.data.names import distinct_class_names
-from cambium.data.sources import ArraySource, Source
-from cambium.data.spool import Spool
+from cambium.data.sources import (
+    ArraySource,
+    Source,
+    column_values,
+    content_of,
+    is_image_object,
+    source_of,
+)
 from cambium.data.tables.columns import choose_path_column
 from cambium.data.tables.frames import SHARD_SUFFIXES, as_table, library_of, read_shard
-from cambium.data.tables.table import Table
-from cambium.data.values import column_values, content_of, is_image_object, source_of
+from cambium.data.tables.table import DataTable
 from cambium.errors import CambiumError, some
 
 
@@ -129,7 +134,7 @@ def _folder_images(folder: Folder) -> list[Source]:
     return list(map(folder.storage.source, paths))
 
 
-def _table_images(table: Table) -> list[Source]:
+def _table_images(table: DataTable) -> list[Source]:
     if not len(table):
         return []
     try:

@@ -9,15 +9,20 @@ from cambium.data import named, names, vocabulary
 from cambium.data.archives import is_archive, open_archive
 from cambium.data.images import ImageSet
 from cambium.data.layouts import read_path
-from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.base import (
+    Choices,
+    Reading,
+    as_splits,
+    describe_reading,
+    require_options_apply,
+)
 from cambium.data.layouts.domain_folders import read_domains
 from cambium.data.layouts.label_tables import read_sheets, require_sheet
-from cambium.data.layouts.summary import as_splits, describe, require_options_apply
 from cambium.data.listing import Folder
+from cambium.data.named.synbols import SYNBOLS_SUFFIXES, read_synbols
 from cambium.data.objects import read_dataset, read_pair
 from cambium.data.read_options import Purpose, ReadOptions
 from cambium.data.splits import Split, Splits
-from cambium.data.synbols_files import SUFFIXES, read_synbols
 from cambium.data.tables.frames import as_table
 from cambium.data.tables.locating import Locator
 from cambium.errors import CambiumError, printable, some, suggestion
@@ -76,7 +81,7 @@ def read(
             splits.train.classes, known_classes if purpose == "learn" else ()
         )
     if shown:
-        line = printable(describe(reading, name, splits, purpose)).replace("\n", "\\n")
+        line = printable(describe_reading(reading, name, splits, purpose)).replace("\n", "\\n")
         console.print(line, soft_wrap=True)
     return splits
 
@@ -110,7 +115,7 @@ def _read_name_or_path(
     if not os.fspath(data) or not path.exists():
         hint = suggestion(str(data).removeprefix(named.PREFIX), named.DATASETS)
         raise CambiumError(f"{os.fspath(data)!r} is no folder, table or named dataset.{hint}")
-    if path.suffix.lower() in SUFFIXES and not path.is_dir():
+    if path.suffix.lower() in SYNBOLS_SUFFIXES and not path.is_dir():
         return Reading("a Synbols file"), read_synbols(path)
     return read_path(path, choices), None
 

@@ -1,12 +1,19 @@
-"""Training and test images."""
+"""Training and test images, and the seeded split for data that has none."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from cambium.data.images import ImageSet
 
 Split = Literal["train", "val", "test"]
-Part = TypeVar("Part")
+Content = TypeVar("Content")
+
+CopyGroups = Mapping[tuple[int, bytes], bytes]
+"""From the label and id of a re-saved copy to the id that stands for its whole group."""
 
 
 class Splits(NamedTuple):
@@ -14,6 +21,29 @@ class Splits(NamedTuple):
     test: ImageSet | None = None
 
 
-def for_testing(splits: Mapping[Split, Part]) -> Part | None:
+def for_testing(splits: Mapping[Split, Content]) -> Content | None:
     """Return the test split, or the validation split where there is none."""
     return splits.get("test", splits.get("val"))
+
+
+def stratified_split(
+    images: ImageSet, test_share: float, seed: int, groups: CopyGroups | None = None
+) -> tuple[ImageSet, ImageSet]:
+    """Holds out a share of each class's photos: at least one, and never all.
+
+    Photos are ranked by a hash of seed and content, so file names and their order do not matter.
+    Identical images within a class count as one photo, and so do those of one of the `groups`.
+    """
+    pairs = list(zip(images.labels.tolist(), images.ids, strict=True))
+    if groups:
+        pairs = [(label, groups.get((label, image_id), image_id)) for label, image_id in pairs]
+    members: dict[int, set[bytes]] = defaultdict(set)
+    for label, image_id in pairs:
+        members[label].add(image_id)
+    held_out: set[tuple[int, bytes]] = set()
+    for label, ids in members.items():
+        ranked = sorted(ids, key=lambda image_id: hashlib.sha256(b"%d" % seed + image_id).digest())
+        count = min(len(ids) - 1, max(1, round(test_share * len(ids))))
+        held_out.update((label, image_id) for image_id in ranked[:count])
+    is_test = np.array([pair in held_out for pair in pairs], bool)
+    return images.subset(~is_test), images.subset(is_test)

@@ -19,7 +19,7 @@ DECODING_CHOICES = ("colour_profiles", "pixel_range")
 CROP_ASPECTS = (3 / 4, 4 / 3)
 MAX_ASPECT = 16  # longer strips are trimmed before they are enlarged; only the centre is kept
 
-Level = Annotated[int, Field(ge=0, le=65535)]
+PixelLevel = Annotated[int, Field(ge=0, le=65535)]
 Box = tuple[int, int, int, int]
 """Left, top, right, bottom."""
 
@@ -48,7 +48,7 @@ class View(Settings):
     """Decode large JPEGs at 1/2, 1/4 or 1/8 scale, to no less than twice `resize`."""
     colour_profiles: bool | None = None
     """Convert photos to sRGB by their colour profiles. The first learnt with one switches it on."""
-    pixel_range: tuple[Level, Level] | None = None
+    pixel_range: tuple[PixelLevel, PixelLevel] | None = None
     """Black and white in 16-bit images. By default the first such images learnt decide."""
     augmented: bool = False
     crop_area: tuple[PositiveFloat, PositiveFloat] = (0.08, 1.0)

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from cambium.data import duplicates
-from cambium.data.holdout import stratified_split
 from cambium.data.images import ImageSet
 from cambium.data.named import PREFIX
 from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
-from cambium.data.splits import Splits
+from cambium.data.splits import Splits, stratified_split
 from cambium.encoders.screening import ImageValidator
 from cambium.errors import CambiumError, some
 from cambium.experiments.copy_groups import copy_groups

@@ -10,9 +10,9 @@ import torch
 from cambium import progress
 from cambium.data import copies, decoding
 from cambium.data.bit_depth import PixelRange
-from cambium.data.holdout import CopyGroups
 from cambium.data.images import ImageSet
 from cambium.data.sources import ID_BYTES, Source
+from cambium.data.splits import CopyGroups
 from cambium.data.view import View
 from cambium.encoders.cache import FeatureTable
 from cambium.encoders.screening import ImageValidator

@@ -15,8 +15,7 @@ from cambium.model.model import Groups, Model
 from cambium.model.options import Runtime
 from cambium.model.record import Record
 from cambium.nets.backbone import Backbone
-from cambium.nets.description import Description
-from cambium.nets.locating import is_local
+from cambium.nets.locating import Description, is_local
 from cambium.store import versions
 from cambium.tensors import TensorChunk, join_chunks
 

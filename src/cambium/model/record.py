@@ -14,7 +14,7 @@ from cambium.defaults import Precision
 from cambium.errors import CambiumError
 from cambium.model import migrations
 from cambium.model.calibration import Calibration
-from cambium.nets.description import Description
+from cambium.nets.locating import Description
 from cambium.store.versions import Manifest
 
 

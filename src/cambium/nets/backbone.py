@@ -16,8 +16,14 @@ from pydantic import BaseModel
 from cambium.data.view import View
 from cambium.errors import CambiumError, UnsuitableError
 from cambium.nets import scratch
-from cambium.nets.description import Description
-from cambium.nets.locating import HUB_PREFIX, Architecture, is_local, is_users_own, locate
+from cambium.nets.locating import (
+    HUB_PREFIX,
+    Architecture,
+    Description,
+    is_local,
+    is_users_own,
+    locate,
+)
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
 from cambium.store import files, fingerprints
@@ -27,7 +33,7 @@ from cambium.tensors import tensor_fingerprint
 MEMO_FORMAT = 2  # Raise it when the same request comes to mean another architecture or view.
 
 
-Weights = Mapping[str, torch.Tensor]
+StateDict = Mapping[str, torch.Tensor]
 
 
 class Memo(BaseModel):
@@ -54,7 +60,7 @@ class Memo(BaseModel):
             text = json.dumps([fingerprints.of_json(content), content])
             files.write_atomically(memo, text.encode())
 
-    def read(self) -> Weights:
+    def read(self) -> StateDict:
         from cambium.nets.checkpoints import read_weights
 
         weights = read_weights(self.path)
@@ -68,7 +74,7 @@ class Backbone:
     """Not a module: a method that holds one leaves the pre-trained weights out of its state."""
 
     def __init__(
-        self, description: Description, weights: Callable[[], Weights], net: Net | None = None
+        self, description: Description, weights: Callable[[], StateDict], net: Net | None = None
     ) -> None:
         self.description, self.weights = description, weights
         self.device = torch.device("cpu")
@@ -117,7 +123,7 @@ class Backbone:
     def from_weights(
         cls,
         architecture: Architecture,
-        weights: Weights,
+        weights: StateDict,
         size: int | None = None,
         hub_name: str | None = None,
     ) -> Self:
@@ -183,7 +189,7 @@ class Backbone:
         return net.requires_grad_(True)
 
 
-def _build(architecture: Architecture, weights: Weights, size: int) -> Net:
+def _build(architecture: Architecture, weights: StateDict, size: int) -> Net:
     """An MLP is built without importing timm, which takes longer than it takes to train."""
     if not scratch.is_scratch(architecture.name):
         from cambium.nets.building import build
@@ -199,6 +205,6 @@ def _build(architecture: Architecture, weights: Weights, size: int) -> Net:
     return wrapped(model)
 
 
-def _owned(weights: Weights) -> Weights:
+def _owned(weights: StateDict) -> StateDict:
     """safetensors maps the file, which its owner may overwrite."""
     return {name: tensor.clone() for name, tensor in weights.items()}

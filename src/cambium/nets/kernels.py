@@ -3,21 +3,24 @@
 Precision applies inside nets only: they return float32, so heads and losses are always float32.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.nets import onednn
-from cambium.nets.float32 import full_float32
 
 VERSION = 1  # part of every cache key: raise it when features change by more than rounding
 SAFE_SUM = 1e25  # of exponentials: values and gradients still fit beside it in the range of a float
 
 _dtype: ContextVar[torch.dtype] = ContextVar("dtype", default=torch.float32)
+
+REDUCED = ("tf32", "bf16")
 
 
 @contextmanager
@@ -96,3 +99,47 @@ def _scores(q: Tensor, k: Tensor) -> Tensor:
     k = k.clone(memory_format=torch.contiguous_format)
     k = k.sub_(k.detach().mean(-2, keepdim=True)).mul_(q.shape[-1] ** -0.5)
     return q @ k.transpose(-1, -2)
+
+
+class _FullFloat32:
+    """A context in which float32 convolutions and matrix products keep all their bits.
+
+    torch's switches are process-wide, so the first thread to enter sets them and the last to leave
+    puts back what the program had.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._changed: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            backends: Any = torch.backends
+            switches = [(backends.mkldnn.matmul, backends.mkldnn)]
+            switches.append((backends.mkldnn.conv, backends.mkldnn))
+            if torch.cuda.is_initialized():
+                # This is the parent of all CUDA switches. A child that follows it stays unset.
+                if backends.cudnn.fp32_precision != "ieee":
+                    self._set(backends.cudnn, backends)
+                switches.append((backends.cudnn.conv, backends.cudnn))
+                switches.append((backends.cuda.matmul, backends.cudnn))
+            for switch, parent in switches:
+                if switch.fp32_precision in REDUCED:
+                    self._set(switch, parent)
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._changed and not self._users:
+                switch, value = self._changed.pop()
+                switch.fp32_precision = value
+
+    def _set(self, switch: Any, parent: Any) -> None:
+        value = switch.fp32_precision  # a switch set to "none" reports its parent's value
+        self._changed.append((switch, "none" if value == parent.fp32_precision else value))
+        switch.fp32_precision = "ieee"
+
+
+full_float32 = _FullFloat32()

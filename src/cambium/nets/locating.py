@@ -1,4 +1,4 @@
-"""From what a user calls a backbone to an architecture and a file of weights."""
+"""A backbone's architecture and description, and how a user's name for it leads to both."""
 
 import dataclasses
 import sys
@@ -200,3 +200,21 @@ def _download(source: str, filenames: list[str]) -> Path:
             f"Could not get {source} from the Hugging Face hub ({type(error).__name__}). "
             "Without a network, download it elsewhere and give the file with --weights."
         ) from error
+
+
+class Description(BaseModel):
+    """What a saved model and a result record of their backbone."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    architecture: Architecture
+    hub_name: str | None
+    """The name to download it by; None for weights from a local file."""
+    fingerprint: str
+    """Of the checkpoint's tensors."""
+    size: int
+    """The side of the input in pixels."""
+    width: int
+    """The length of the pooled feature."""
+    depth: int | None
+    """The number of blocks of a plain ViT; None for any other net."""

@@ -12,8 +12,8 @@ from cambium.nets.locating import Architecture, registered
 
 PREFIX = "scratch:"
 MOST_WEIGHTS = 10**9
-MLP = re.compile(r"mlp((?:-[1-9]\d{0,5}){1,32})((?:\+(?:bn|xavier))*)")
-SMALL_RESNET = re.compile(r"cifar-resnet(\d{1,4})")
+MLP_NAME = re.compile(r"mlp((?:-[1-9]\d{0,5}){1,32})((?:\+(?:bn|xavier))*)")
+RESNET_NAME = re.compile(r"cifar-resnet(\d{1,4})")
 # He et al., 2016, table 1. Other depths are 6n + 2, as in their section 4.2.
 FOUR_STAGES = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
 FOUR_STAGES[152] = (3, 8, 36, 3)
@@ -26,7 +26,7 @@ def is_scratch(name: str) -> bool:
 
 def usual_view(name: str) -> View:
     bare = name.lower().removeprefix(PREFIX)
-    if MLP.fullmatch(bare) or SMALL_RESNET.fullmatch(bare):
+    if MLP_NAME.fullmatch(bare) or RESNET_NAME.fullmatch(bare):
         return NAMED_VIEWS["mnist" if bare.startswith("mlp") else "cifar"]
     try:
         return registered(bare)[0].view
@@ -37,12 +37,12 @@ def usual_view(name: str) -> View:
 def create(architecture: Architecture) -> Any:
     """Without a classifier, for the size and channels of its view, drawn from torch's generator."""
     name, view = architecture.name.removeprefix(PREFIX), architecture.view
-    if found := MLP.fullmatch(name):
+    if found := MLP_NAME.fullmatch(name):
         widths = [view.channels * view.size**2, *map(int, found[1].split("-")[1:])]
         return _mlp(widths, "bn" in found[2], "xavier" in found[2])
     import timm
 
-    if found := SMALL_RESNET.fullmatch(name):
+    if found := RESNET_NAME.fullmatch(name):
         return small_resnet(int(found[1]), view.channels)
     sized: dict[str, Any] = (
         {"img_size": view.size} if registered(name)[1].get("fixed_input_size") else {}

@@ -11,7 +11,7 @@ from cambium.heads.graft import GraftHead
 from cambium.model.model import Model
 from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
-from cambium.nets.description import Description
+from cambium.nets.locating import Description
 
 
 def between(first: Model, second: Model) -> list[str]:

@@ -1,6 +1,6 @@
 """The layouts of labelled images in folders, archives and files.
 
-To add a layout, write a function that takes a `Tree` and the user's `Choices` and returns a
+To add a layout, write a function that takes a `FolderTree` and the user's `Choices` and returns a
 `Reading`, or None if the folder is not of its kind. Then list it in `LAYOUTS`.
 """
 
@@ -12,15 +12,15 @@ from cambium.data.archives import is_archive, open_archive
 from cambium.data.decoding import is_image_name
 from cambium.data.layouts import coco, shards, table_files, yolo
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.tree import Tree
+from cambium.data.layouts.tree import FolderTree
 from cambium.data.listing import Document, Folder
+from cambium.data.tables.files import parse_json
 from cambium.data.tables.frames import SHARD_SUFFIXES
-from cambium.data.tables.records import parse_json
 from cambium.errors import CambiumError
 
-Layout = Callable[[Tree, Choices], Reading | None]
+LayoutReader = Callable[[FolderTree, Choices], Reading | None]
 
-LAYOUTS: tuple[Layout, ...] = (
+LAYOUTS: tuple[LayoutReader, ...] = (
     yolo.read_yolo,
     coco.read_coco,
     shards.read_shards,
@@ -39,7 +39,7 @@ def read_path(path: Path, choices: Choices) -> Reading:
 
 
 def read_folder(folder: Folder, choices: Choices) -> Reading:
-    tree = Tree(folder)
+    tree = FolderTree(folder)
     for layout in LAYOUTS:
         if reading := layout(tree, choices):
             return reading
@@ -53,13 +53,17 @@ def read_file(document: Document, choices: Choices) -> Reading:
             f"{document} is one image, without a label. Give a folder with a folder for each class."
         )
     if yolo.names_classes(document):
-        if reading := yolo.read_yolo(Tree(table_files.images_folder(document)), choices, document):
+        if reading := yolo.read_yolo(
+            FolderTree(table_files.images_folder(document)), choices, document
+        ):
             return reading
         if document.suffix != ".txt":
             raise CambiumError(f"No images with YOLO's labels were found beside {document}.")
     if document.suffix == ".json" and coco.is_coco(content := parse_json(document)):
         return coco.read_coco_file(document, content, table_files.locator_for(document))
-    if document.suffix not in (*table_files.SUFFIXES, *SHARD_SUFFIXES) and not _is_text(document):
+    if document.suffix not in (*table_files.TABLE_SUFFIXES, *SHARD_SUFFIXES) and not _is_text(
+        document
+    ):
         raise CambiumError(
             f"{document} is in an unsupported format. Cambium reads folders, zip and tar archives, "
             "tables (CSV, text, JSON, Parquet), COCO, YOLO and Synbols files. Save a spreadsheet "

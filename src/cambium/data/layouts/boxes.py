@@ -18,7 +18,7 @@ CACHE_BYTES = 256 * MIB
 Size = tuple[float, float]
 
 
-class Box(NamedTuple):
+class LabelledBox(NamedTuple):
     label: str
     left: float
     top: float
@@ -48,7 +48,7 @@ class Box(NamedTuple):
 class BoxedPhoto(NamedTuple):
     split: Split
     source: Source
-    boxes: list[Box]
+    boxes: list[LabelledBox]
     size: Size | None = None
     """The width and height that the annotations state."""
 
@@ -140,7 +140,7 @@ def _crop_all(photo: BoxedPhoto) -> list[bytes]:
     return crops
 
 
-def _as_shares(photo: BoxedPhoto, upright: Size, content: bytes) -> list[Box]:
+def _as_shares(photo: BoxedPhoto, upright: Size, content: bytes) -> list[LabelledBox]:
     """Express the boxes as shares of the upright photo.
 
     A stated size of the same shape means that the photos were scaled afterwards. A turned shape
@@ -168,7 +168,7 @@ def _as_shares(photo: BoxedPhoto, upright: Size, content: bytes) -> list[Box]:
             xs, ys = ys, xs
             xs = [1 - x for x in xs] if turn in (6, 7) else xs
             ys = [1 - y for y in ys] if turn in (7, 8) else ys
-        shares.append(Box(box.label, min(xs), min(ys), max(xs), max(ys), relative=True))
+        shares.append(LabelledBox(box.label, min(xs), min(ys), max(xs), max(ys), relative=True))
     return shares
 
 
@@ -176,5 +176,5 @@ def _same_shape(first: Size, second: Size) -> bool:
     return math.isclose(first[0] * second[1], first[1] * second[0], rel_tol=0.02)
 
 
-def _all_fit(boxes: list[Box], size: Size) -> bool:
+def _all_fit(boxes: list[LabelledBox], size: Size) -> bool:
     return all(box.right <= size[0] + 1 and box.bottom <= size[1] + 1 for box in boxes)

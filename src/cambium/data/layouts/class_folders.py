@@ -1,25 +1,29 @@
 """Class folders: `<class>/<image>`, within split folders or not, and nested to any depth."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from itertools import groupby
+from typing import Literal
 
 from cambium.data import names, vocabulary
 from cambium.data.archives import is_archive
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.nesting import choose_level, name_at, with_inner_splits, without_batches
-from cambium.data.layouts.tree import Leaf, Tree, leaves_of, split_like_folders
+from cambium.data.layouts.tree import FolderTree, Leaf, leaves_of, split_like_folders
 from cambium.data.listing import Folder, in_name_order
 from cambium.data.read_options import flag
 from cambium.data.splits import Split
-from cambium.errors import CambiumError, some
+from cambium.errors import CambiumError, counted, some
 
 # What systems, cameras and labelling tools put beside photos, and nobody takes for one.
 COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".md", "\r")
 
+ClassLevel = int | Literal["last"]
+Names = tuple[str, ...]
+
 
 def read_class_folders(
-    tree: Tree, choices: Choices, test_labels: Mapping[str, tuple[Split, str]] | None = None
+    tree: FolderTree, choices: Choices, test_labels: Mapping[str, tuple[Split, str]] | None = None
 ) -> Reading:
     """Label each image by a folder above it.
 
@@ -52,7 +56,7 @@ def read_class_folders(
 
 
 def _labelled_leaves(
-    tree: Tree, choices: Choices, reading: Reading
+    tree: FolderTree, choices: Choices, reading: Reading
 ) -> tuple[list[Leaf], list[Folder]]:
     """Return the folders whose images have a class, and the split folders that have no classes.
 
@@ -89,7 +93,7 @@ def _labelled_leaves(
 
 
 def _doubt(
-    tree: Tree, has_labels: bool, classes: list[str], split_names: list[str]
+    tree: FolderTree, has_labels: bool, classes: list[str], split_names: list[str]
 ) -> CambiumError | None:
     """Return the refusal of top folders that need not be classes. `classes` surely are."""
     root, splits = tree.root, tree.split_folders
@@ -114,7 +118,10 @@ def _doubt(
 
 
 def _read_unlabelled_splits(
-    tree: Tree, folders: list[Folder], labels: Mapping[str, tuple[Split, str]], reading: Reading
+    tree: FolderTree,
+    folders: list[Folder],
+    labels: Mapping[str, tuple[Split, str]],
+    reading: Reading,
 ) -> None:
     """Add the images that a table labels in splits without class folders. Leave out the rest."""
     unlabelled = []
@@ -129,7 +136,7 @@ def _read_unlabelled_splits(
     reading.leave_out(len(unlabelled), "photo", "without labels", places)
 
 
-def _without_unlabelled(tree: Tree, leaves: list[Leaf], reading: Reading) -> list[Leaf]:
+def _without_unlabelled(tree: FolderTree, leaves: list[Leaf], reading: Reading) -> list[Leaf]:
     """Drop the folder in which Roboflow and others keep the images that have no class yet."""
     labelled = [leaf for leaf in leaves if leaf.names[0].lower() not in vocabulary.UNLABELLED]
     if not labelled:
@@ -158,7 +165,7 @@ def _is_common_class(name: str, root: Folder) -> bool:
     return name.lower() == "train" or (name.lower() == "valid" and opposite)
 
 
-def _no_labels(tree: Tree, as_classes: str) -> CambiumError:
+def _no_labels(tree: FolderTree, as_classes: str) -> CambiumError:
     root = tree.root
     advice = "Put each class in a folder of its own, or add a table of paths and labels."
     files = [name for _, folder in root.walk() for name in folder.other_files]
@@ -181,12 +188,14 @@ def _no_labels(tree: Tree, as_classes: str) -> CambiumError:
     )
 
 
-def _leave_out_folders(tree: Tree, reading: Reading, folders: list[Folder], reason: str) -> None:
+def _leave_out_folders(
+    tree: FolderTree, reading: Reading, folders: list[Folder], reason: str
+) -> None:
     count = sum(len(below.images) for folder in folders for _, below in folder.walk())
     reading.leave_out(count, "photo", reason, map(tree.name, folders))
 
 
-def _note_what_is_passed_over(tree: Tree, leaves: list[Leaf], reading: Reading) -> None:
+def _note_what_is_passed_over(tree: FolderTree, leaves: list[Leaf], reading: Reading) -> None:
     beside = [
         folder
         for level in tree.levels[:-1]
@@ -217,3 +226,109 @@ def _note_what_is_passed_over(tree: Tree, leaves: list[Leaf], reading: Reading) 
         if not name.lower().endswith(COMPANIONS)
     ]
     reading.leave_out(len(others), "file", "without an image's extension", others)
+
+
+def name_at(path: Names, level: ClassLevel) -> str:
+    """Return the folder at a level. A branch that ends sooner gives its last folder."""
+    return path[-1] if level == "last" else path[:level][-1]
+
+
+def _children(paths: list[Names]) -> dict[Names, set[str]]:
+    children = defaultdict(set)
+    for path in paths:
+        for depth, name in enumerate(path):
+            children[path[:depth]].add(name)
+    return children
+
+
+def with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
+    """Read `cat/train` and `cat/test` as the splits of one class."""
+    children = _children([leaf.names for leaf in leaves if leaf.split is None])
+    divided = {parent for parent, below in children.items() if parent and _are_splits(below)}
+    splits = {vocabulary.named_split(name) for parent in divided for name in children[parent]}
+    if splits.isdisjoint({"val", "test"}):
+        return leaves
+
+    def resolved(leaf: Leaf) -> Leaf:
+        for depth, name in enumerate(leaf.names):
+            if leaf.names[:depth] in divided and (split := vocabulary.named_split(name)):
+                return Leaf(split, leaf.names[:depth] + leaf.names[depth + 1 :], leaf.folder)
+        return leaf
+
+    return list(map(resolved, leaves))
+
+
+def _are_splits(siblings: set[str]) -> bool:
+    splits = set(map(vocabulary.named_split, siblings))
+    named = [name for name in siblings if not vocabulary.is_batch(name)]
+    return splits > {"train", None} or all(map(vocabulary.named_split, named))
+
+
+def without_batches(paths: list[Names]) -> list[Names]:
+    """Drop the levels below the top whose folders only divide their parent into batches."""
+    children = _children(paths)
+
+    def holds_batches(parent: Names) -> bool:
+        below = children[parent]
+        if all(name.isdecimal() and len(name) < 4 for name in below):
+            # Months and days lie within a year. Batches count from 1, and numbered classes from 0.
+            counted_off = min(map(int, below)) == 1 and len(children[()]) > 1
+            dated = len(parent) > 1 and (parent[-1].isdecimal() or vocabulary.is_batch(parent[-1]))
+            return dated or (counted_off and not parent[-1].isdecimal())
+        own = names.outline(parent[-1])
+        return all(
+            vocabulary.is_batch(name) or names.outline(name).rstrip("0123456789") == own
+            for name in below
+        )
+
+    batched = {parent for parent in list(children) if parent and holds_batches(parent)}
+    return [
+        tuple(name for depth, name in enumerate(path) if path[:depth] not in batched)
+        for path in paths
+    ]
+
+
+def choose_level(
+    tree: FolderTree, leaves: list[Leaf], categories: list[Names], choices: Choices
+) -> ClassLevel:
+    """Return the level that names the classes. `categories` has the paths without batches."""
+    depth = max(map(len, categories))
+    levels: list[ClassLevel] = [*range(1, depth), "last"] if depth > 2 else [*range(1, depth + 1)]
+    pairs = zip(leaves, categories, strict=True)
+    learnt = [path for leaf, path in pairs if leaf.split in (None, "train")] or categories
+    classes = {level: sorted({name_at(path, level) for path in learnt}) for level in levels}
+    readings = "\n".join(
+        f"  {flag('class_level', level)}: {counted(len(found), 'class')}, {some(found, 4)}"
+        for level, found in classes.items()
+    )
+    if given := choices.given.class_level:
+        if given != "last" and given > max(len(leaf.names) for leaf in leaves):
+            raise CambiumError(f"{tree.root} has no folders at level {given}. It has:\n{readings}")
+        return given
+    remembered = choices.remembered.class_level
+    # One and the same subfolder in every class tells nothing apart, unless classes came so before.
+    is_uniform = len(classes[1]) > 1 and len({path[1:] for path in categories}) == 1
+    if not _is_nested(leaves, categories) or (is_uniform and remembered in (None, 1)):
+        return 1
+    if remembered == "last" or (remembered and remembered <= depth):
+        # Data that is cut at another height has the model's classes at another level.
+        known = set(map(names.key, choices.known_classes))
+        candidates = {remembered: sorted({name_at(path, remembered) for path in learnt}), **classes}
+        matches = {
+            level: len(known.intersection(map(names.key, found)))
+            for level, found in candidates.items()
+        }
+        if matches[remembered] == max(matches.values()):
+            return remembered
+    raise CambiumError(
+        f"{tree.root} has folders within folders, and more than one level could name the classes. "
+        f"Choose one:\n{readings}"
+    )
+
+
+def _is_nested(leaves: list[Leaf], categories: list[Names]) -> bool:
+    """Tell whether some top folder keeps most of its images in folders that could be classes."""
+    surplus: Counter[str] = Counter()
+    for leaf, path in zip(leaves, categories, strict=True):
+        surplus[path[0]] += len(leaf.folder.images) * (1 if len(path) > 1 else -1)
+    return max(surplus.values()) > 0

@@ -7,12 +7,12 @@ from typing import Any
 
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
-from cambium.data.layouts.tree import Tree
+from cambium.data.layouts.boxes import BoxedPhoto, LabelledBox, add_boxes
+from cambium.data.layouts.tree import FolderTree
 from cambium.data.listing import Document
 from cambium.data.splits import Split
+from cambium.data.tables.files import parse_json
 from cambium.data.tables.locating import Locator
-from cambium.data.tables.records import parse_json
 from cambium.data.tables.table import as_cell
 from cambium.errors import CambiumError, some
 
@@ -25,7 +25,7 @@ def is_coco(content: Any) -> bool:
     return isinstance(content, dict) and all(isinstance(content.get(key), list) for key in keys)
 
 
-def read_coco(tree: Tree, choices: Choices) -> Reading | None:
+def read_coco(tree: FolderTree, choices: Choices) -> Reading | None:
     documents = [each for each in tree.documents if each.suffix == ".json"]
     if any("instances" in vocabulary.words(each.stem) for each in documents):
         documents = [
@@ -143,11 +143,13 @@ def _is_crowd(annotation: dict[str, Any]) -> bool:
     return bool(int(annotation.get("iscrowd") or 0))
 
 
-def _box(label: str, annotation: dict[str, Any]) -> Box:
+def _box(label: str, annotation: dict[str, Any]) -> LabelledBox:
     if annotation.get("bbox"):
         left, top, width, height = map(float, annotation["bbox"])
-        return Box(label, left, top, left + width, top + height)
+        return LabelledBox(label, left, top, left + width, top + height)
     polygons = annotation.get("segmentation")
     if polygons and isinstance(polygons, list):
-        return Box.around(label, [float(value) for polygon in polygons for value in polygon])
-    return Box(label, 0, 0, 0, 0)
+        return LabelledBox.around(
+            label, [float(value) for polygon in polygons for value in polygon]
+        )
+    return LabelledBox(label, 0, 0, 0, 0)

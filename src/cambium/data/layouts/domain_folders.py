@@ -1,11 +1,10 @@
 """A folder for each domain, each of which is in one of the other layouts."""
 
 from cambium.data.layouts import read_folder
-from cambium.data.layouts.base import Choices, Reading
+from cambium.data.layouts.base import Choices, Reading, tidy_labels
 from cambium.data.layouts.label_tables import held_out_paths
-from cambium.data.layouts.summary import tidy_labels
 from cambium.data.layouts.table_files import find_sheets
-from cambium.data.layouts.tree import Tree, split_roots, unwrapped
+from cambium.data.layouts.tree import FolderTree, split_roots, unwrapped
 from cambium.data.listing import Folder
 from cambium.data.names import DOMAIN_SEPARATOR
 from cambium.data.splits import Split, for_testing
@@ -22,7 +21,7 @@ def read_domains(top: Folder, choices: Choices) -> Reading:
     if not folders:
         raise CambiumError(f"{root} has no folders with images. {DOMAIN_ADVICE}")
     # Tables beside the domains, as DomainNet has them, may mark test images.
-    sheets, _ = find_sheets(Tree(top), choices)
+    sheets, _ = find_sheets(FolderTree(top), choices)
     held_out = held_out_paths(sheets.values())
     joined = Reading("", ("path_column", "split_column") if sheets else (), has_domains=True)
     layouts = set()

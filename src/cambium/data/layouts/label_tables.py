@@ -9,7 +9,7 @@ from functools import cached_property
 from cambium.data import names, vocabulary
 from cambium.data.decoding import is_image_name
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
+from cambium.data.layouts.boxes import BoxedPhoto, LabelledBox, add_boxes
 from cambium.data.listing import Folder
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
@@ -17,15 +17,15 @@ from cambium.data.sources import Source
 from cambium.data.splits import Split
 from cambium.data.tables.columns import (
     BOX_HEADINGS,
+    NO_SPLIT,
     Columns,
     choose_columns,
     choose_path_column,
     unclear_labels,
 )
-from cambium.data.tables.labels import read_labels
+from cambium.data.tables.labels import row_labels
 from cambium.data.tables.locating import URL, Locator
-from cambium.data.tables.split_columns import NO_SPLIT
-from cambium.data.tables.table import HEADINGS, Table
+from cambium.data.tables.table import HEADINGS, DataTable
 from cambium.errors import CambiumError
 
 OPTIONS = ("path_column", "label_column", "split_column")
@@ -35,7 +35,7 @@ OPTIONS = ("path_column", "label_column", "split_column")
 class Sheet:
     """A table whose rows are images."""
 
-    table: Table
+    table: DataTable
     columns: Columns
     start: Folder
     """Where its relative paths begin."""
@@ -89,7 +89,12 @@ class Sheet:
 
 
 def _sheet(
-    table: Table, path: str, start: Folder, locator: Locator, choices: Choices, split: Split | None
+    table: DataTable,
+    path: str,
+    start: Folder,
+    locator: Locator,
+    choices: Choices,
+    split: Split | None,
 ) -> Sheet:
     follows_folders = (choices.given.split_column or "").lower() != NO_SPLIT
     return Sheet(
@@ -98,7 +103,7 @@ def _sheet(
 
 
 def as_sheet(
-    table: Table, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
+    table: DataTable, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
 ) -> Sheet | None:
     """Interpret a table, or return None if no column leads to an image."""
     path = choose_path_column(table, choices, lambda cell: bool(locator.find(cell, start, split)))
@@ -108,7 +113,7 @@ def as_sheet(
 
 
 def require_sheet(
-    table: Table, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
+    table: DataTable, start: Folder, locator: Locator, choices: Choices, split: Split | None = None
 ) -> Sheet:
     """Interpret a table that the user gave, even if its files are missing."""
     if not len(table):
@@ -216,7 +221,7 @@ def _is_new(labelled_by: dict[str, tuple[str, Sheet]], path: str, label: str, sh
 def _labels(sheet: Sheet, choices: Choices) -> list[str]:
     """Read the labels. Only test rows and exports that list unlabelled images may lack one."""
     table, columns = sheet.table, sheet.columns
-    labels = read_labels(table, columns, choices)
+    labels = row_labels(table, columns, choices)
     may_lack = (
         table.is_from_label_studio or table.is_from_roboflow or columns.label in table.class_names
     )
@@ -271,7 +276,7 @@ def _photos(sheet: Sheet, labels: list[str], splits: list[Split]) -> list[BoxedP
             left, top, right, bottom = (float(table.columns[each][row]) for each in headings)
         except (TypeError, ValueError):
             raise CambiumError(f"{table.place(row)}: the box's corners are not numbers.") from None
-        boxes[row] = Box(label, left, top, right, bottom)
+        boxes[row] = LabelledBox(label, left, top, right, bottom)
     relative = all(box.right <= 1.01 and box.bottom <= 1.01 for box in boxes.values())
     by_photo = defaultdict(list)
     for row, box in boxes.items():

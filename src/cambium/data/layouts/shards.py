@@ -3,18 +3,18 @@
 import os
 
 from cambium.data import vocabulary
+from cambium.data.archives import Spool
 from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.label_tables import read_sheets, require_sheet
-from cambium.data.layouts.tree import Tree
+from cambium.data.layouts.tree import FolderTree
 from cambium.data.listing import Document
 from cambium.data.splits import Split
-from cambium.data.spool import Spool
 from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
 from cambium.data.tables.locating import Locator
 from cambium.errors import CambiumError, some
 
 
-def read_shards(tree: Tree, choices: Choices) -> Reading | None:
+def read_shards(tree: FolderTree, choices: Choices) -> Reading | None:
     """Read `data/train-00000-of-00002.parquet` and the like, or what `save_to_disk` wrote."""
     if tree.class_like_folders:
         return None
@@ -50,7 +50,7 @@ def read_shards(tree: Tree, choices: Choices) -> Reading | None:
     return reading
 
 
-def _split(tree: Tree, shard: Document) -> Split | None:
+def _split(tree: FolderTree, shard: Document) -> Split | None:
     by_folder = None if shard.folder is tree.top else vocabulary.mentioned_split(shard.folder.name)
     return tree.split_of_document(shard) or by_folder
 

@@ -1,13 +1,13 @@
-"""Finding the tables in a folder, and reading those that label its images."""
+"""Finding the tables in a folder, and choosing between them and its class folders."""
 
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cambium.data import names, vocabulary
-from cambium.data.layouts.agreement import overrules_folders
+from cambium.data.archives import Spool
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.class_folders import read_class_folders
+from cambium.data.layouts.class_folders import name_at, read_class_folders
 from cambium.data.layouts.label_tables import (
     Sheet,
     as_sheet,
@@ -15,32 +15,36 @@ from cambium.data.layouts.label_tables import (
     read_sheets,
     require_sheet,
 )
-from cambium.data.layouts.tree import Tree, is_named_as_labels
+from cambium.data.layouts.tree import FolderTree, is_named_as_labels
 from cambium.data.listing import Document, Folder
 from cambium.data.read_options import flag
 from cambium.data.sources import Source
 from cambium.data.splits import Split
-from cambium.data.spool import Spool
-from cambium.data.tables import records
+from cambium.data.tables.columns import UnclearSplitError, join_split_files
+from cambium.data.tables.files import (
+    JSON_SUFFIXES,
+    OtherJsonError,
+    read_json_table,
+    read_text_table,
+)
 from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
+from cambium.data.tables.labels import row_labels
 from cambium.data.tables.locating import Locator
-from cambium.data.tables.split_columns import UnclearSplitError, join_split_files
-from cambium.data.tables.table import HEADINGS, Table, plain
-from cambium.data.tables.text import read_text_table
+from cambium.data.tables.table import HEADINGS, DataTable, plain
 from cambium.errors import CambiumError, some
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *records.SUFFIXES, ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *JSON_SUFFIXES, ".parquet")
 UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".mat", ".xml")
 ANNOTATION_FOLDERS = vocabulary.word_set("annotations labels meta metadata lists splits")
 # Kaggle's example of an answer lists the test images with made-up labels.
 NOT_LABELS = vocabulary.word_set("submission submissions predictions readme license licence")
 
 
-def load_table(document: Document) -> Table:
+def load_table(document: Document) -> DataTable:
     if document.suffix in SHARD_SUFFIXES:
         return read_shard(document, Spool())
-    if document.suffix in records.SUFFIXES:
-        return records.read_json_table(document)
+    if document.suffix in JSON_SUFFIXES:
+        return read_json_table(document)
     if document.suffix in UNSUPPORTED_SUFFIXES:
         raise CambiumError(
             f"{document} is in an unsupported format ({document.suffix}). Save its paths and "
@@ -76,11 +80,11 @@ class Fault(NamedTuple):
 
     document: Document
     error: CambiumError
-    table: Table | None = None
+    table: DataTable | None = None
     """Its content, if only its images or columns were not found."""
 
 
-def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
+def read_tables_or_folders(tree: FolderTree, choices: Choices) -> Reading:
     """Read the tables beside the images, or else the class folders, less any marked test rows."""
     found, faults = find_sheets(tree, choices)
     sheets = list(found.values())
@@ -107,7 +111,7 @@ def read_tables_or_folders(tree: Tree, choices: Choices) -> Reading:
     return reading
 
 
-def _test_labels(tree: Tree, sheets: list[Sheet]) -> dict[str, tuple[Split, str]]:
+def _test_labels(tree: FolderTree, sheets: list[Sheet]) -> dict[str, tuple[Split, str]]:
     """Return the labels that tables give to test images, where these are names of class folders."""
     classes = {leaf.names[0] for leaf in tree.leaves if leaf.split == "train"}
     labels: dict[str, tuple[Split, str]] = {}
@@ -125,7 +129,7 @@ def _test_labels(tree: Tree, sheets: list[Sheet]) -> dict[str, tuple[Split, str]
     return labels
 
 
-def find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
+def find_sheets(tree: FolderTree, choices: Choices) -> tuple[dict[Document, Sheet], list[Fault]]:
     """Return the documents that list images, and those that look as if they should."""
     locator = Locator(tree.top, tree.split_of)
     tables, faults = _load_tables(tree)
@@ -155,18 +159,18 @@ def find_sheets(tree: Tree, choices: Choices) -> tuple[dict[Document, Sheet], li
     return sheets, faults
 
 
-def _load_tables(tree: Tree) -> tuple[dict[Document, Table], list[Fault]]:
+def _load_tables(tree: FolderTree) -> tuple[dict[Document, DataTable], list[Fault]]:
     """Return the tables in a folder, and the documents that should be tables but are not."""
     tables = {}
     faults = []
     for document in tree.documents:
-        is_table = document.suffix in (*SUFFIXES, *UNSUPPORTED_SUFFIXES)
+        is_table = document.suffix in (*TABLE_SUFFIXES, *UNSUPPORTED_SUFFIXES)
         if not is_table or not NOT_LABELS.isdisjoint(vocabulary.words(document.stem)):
             continue
         try:
             tables[document] = load_table(document)
         except CambiumError as error:
-            is_other_json = isinstance(error, records.OtherJsonError)
+            is_other_json = isinstance(error, OtherJsonError)
             is_other = is_other_json or document.suffix in (".txt", ".xml", ".mat")
             if _is_expected(document) or not is_other:
                 faults.append(Fault(document, error))
@@ -183,14 +187,14 @@ def _is_expected(document: Document) -> bool:
     return is_named_as_labels(document)
 
 
-def _has_own_folders(tree: Tree) -> bool:
+def _has_own_folders(tree: FolderTree) -> bool:
     """Tell whether any top folder could be a class."""
     tops = {leaf.names[0] for leaf in tree.leaves}
     return not all(vocabulary.is_container(name) or vocabulary.named_split(name) for name in tops)
 
 
 def _tables_give_labels(
-    tree: Tree, labelling: dict[Document, Sheet], faults: list[Fault], choices: Choices
+    tree: FolderTree, labelling: dict[Document, Sheet], faults: list[Fault], choices: Choices
 ) -> bool:
     """Choose between the tables and the folders. Refuse if the labels may be in a faulty table."""
     asks_for_table = choices.given.label_column is not None
@@ -215,7 +219,7 @@ def _tables_give_labels(
     return False
 
 
-def _is_needed(tree: Tree, fault: Fault, has_training_table: bool) -> bool:
+def _is_needed(tree: FolderTree, fault: Fault, has_training_table: bool) -> bool:
     """Tell whether a faulty table is part of the same labels as the sound ones beside it."""
     if not _is_expected(fault.document) or fault.document.suffix in UNSUPPORTED_SUFFIXES:
         return False
@@ -225,7 +229,7 @@ def _is_needed(tree: Tree, fault: Fault, has_training_table: bool) -> bool:
     return split in (None, "train") and not has_training_table  # test images are often withheld
 
 
-def _casts_doubt_on_folders(tree: Tree, fault: Fault) -> bool:
+def _casts_doubt_on_folders(tree: FolderTree, fault: Fault) -> bool:
     """Tell whether the folders may only be where the images of a faulty table are kept."""
     tops = {names.outline(leaf.names[0]) for leaf in tree.leaves}
     table = fault.table
@@ -239,7 +243,11 @@ def _casts_doubt_on_folders(tree: Tree, fault: Fault) -> bool:
 
 
 def _read_labelling(
-    tree: Tree, labelling: list[Sheet], sheets: list[Sheet], faults: list[Fault], choices: Choices
+    tree: FolderTree,
+    labelling: list[Sheet],
+    sheets: list[Sheet],
+    faults: list[Fault],
+    choices: Choices,
 ) -> Reading:
     """Read the tables that most plainly hold labels. Others describe the classes or the photos."""
 
@@ -262,7 +270,7 @@ def _read_labelling(
     return reading
 
 
-def _note_unlisted_photos(tree: Tree, sheets: Sequence[Sheet], reading: Reading) -> None:
+def _note_unlisted_photos(tree: FolderTree, sheets: Sequence[Sheet], reading: Reading) -> None:
     listed = {
         os.path.normpath(image)
         for sheet in sheets
@@ -281,3 +289,64 @@ def _note_unlisted_photos(tree: Tree, sheets: Sequence[Sheet], reading: Reading)
         for folder in dict.fromkeys(map(os.path.dirname, unlisted))
     )
     reading.leave_out(len(unlisted), "photo", "that no table lists", folders)
+
+
+def overrules_folders(tree: FolderTree, document: Document, sheet: Sheet, choices: Choices) -> bool:
+    """Tell whether a table, and not the class folders, labels its images. Refuse if in doubt."""
+    table, columns = sheet.table, sheet.columns
+    if not columns.is_certain and not is_named_as_labels(document):
+        return False
+    folders = {os.path.normpath(leaf.folder.path): leaf.names for leaf in tree.leaves}
+    paths = [
+        folders.get(os.path.dirname(os.path.normpath(image))) if isinstance(image, str) else None
+        for image in sheet.images
+    ]
+    if not any(paths):
+        return False
+    remembered = choices.remembered.label_column
+    if table.headed and remembered and columns.label and columns.label == table.find(remembered):
+        return True
+    if columns.is_certain:
+        readings = [row_labels(table, columns, choices)]
+    else:
+        readings = [list(map(str, table.columns[column])) for column in columns.candidates]
+    distinct = [set(zip(paths, labels, strict=True)) for labels in readings]
+    for level in range(1, max(map(len, folders.values())) + 1):
+        for rows in distinct:
+            pairs = {
+                (names.outline(name_at(path, level)), names.outline(label))
+                for path, label in rows
+                if path and label
+            }
+            if _match_one_to_one(pairs):
+                # A table that agrees is still needed if it settles the level or has better names.
+                renames = any(label != name and not label.isdecimal() for name, label in pairs)
+                return columns.is_certain and (level > 1 or renames)
+    folder_names = {names.outline(name) for path in folders.values() for name in path}
+    is_unrelated = folder_names.isdisjoint(map(names.outline, set(readings[0])))
+    if columns.is_certain and is_named_as_labels(document) and is_unrelated:
+        return True
+    if choices.remembered.class_level == 1:
+        return False
+    by_table = [flag("label_column", column) for column in columns.candidates] or [
+        f"{document}, given instead of the folder"
+    ]
+    lines = [
+        f"  {choice}: {some(sorted(set(labels)), 4)}\n"
+        for choice, labels in zip(by_table, readings, strict=True)
+    ]
+    raise CambiumError(
+        f"{tree.name(document)} and the folders of {tree.top} label the images differently. "
+        f"Choose one:\n{''.join(lines[:12])}"
+        f"  {flag('class_level', 1)}: {some(tree.class_like_folders, 4)}"
+    )
+
+
+def _match_one_to_one(pairs: set[tuple[str, str]]) -> bool:
+    """Tell whether folders and labels form the same classes, with no name used for another."""
+    folders = {folder for folder, _ in pairs}
+    labels = {label for _, label in pairs}
+    swapped = any(
+        label in folders and label != folder and not label.isdecimal() for folder, label in pairs
+    )
+    return len(folders) == len(labels) == len(pairs) and not swapped

@@ -18,7 +18,7 @@ LABEL_FILE_WORDS = vocabulary.word_set(
     "labels label metadata annotations annotation groundtruth truth"
 )
 MOST_DOCUMENTS = 50  # of one kind in a folder; more are one for each image, and list no images
-MOST_LEVELS = 8  # that are passed through, or searched for documents
+SEARCH_DEPTH = 8  # that are passed through, or searched for documents
 
 
 class Leaf(NamedTuple):
@@ -30,13 +30,13 @@ class Leaf(NamedTuple):
     folder: Folder
 
 
-class Tree:
+class FolderTree:
     """A folder that a user gave, or the content of an archive."""
 
     def __init__(self, top: Folder) -> None:
         self.top = top
         self.levels = [top]
-        while len(self.levels) < MOST_LEVELS and (inner := _dataset_within(self.levels[-1])):
+        while len(self.levels) < SEARCH_DEPTH and (inner := _dataset_within(self.levels[-1])):
             self.levels.append(inner)
         self.root = self.levels[-1]
         """The folder where the data begins."""
@@ -102,7 +102,7 @@ class Tree:
     @cached_property
     def documents(self) -> list[Document]:
         """The files that may label the images. Class folders are not searched for them."""
-        return list(self._documents(self.top, MOST_LEVELS))
+        return list(self._documents(self.top, SEARCH_DEPTH))
 
     def _documents(self, folder: Folder, depth: int) -> Iterator[Document]:
         yield from _documents_in(folder)
@@ -197,7 +197,7 @@ def split_roots(root: Folder) -> dict[Split, Folder]:
 
 def unwrapped(folder: Folder) -> Folder:
     """Pass through the lone folders that unpacking or tidying adds above the classes."""
-    for _ in range(MOST_LEVELS):
+    for _ in range(SEARCH_DEPTH):
         if len(folder.image_folders) != 1 or not _is_wrapper(folder.image_folders[0], folder):
             break
         folder = folder.image_folders[0]
@@ -223,7 +223,7 @@ def _is_wrapper(only: Folder, parent: Folder) -> bool:
 
 def _holds_splits(folder: Folder) -> bool:
     """Tell whether a folder has a training split that is more than one class's images."""
-    for _ in range(MOST_LEVELS):
+    for _ in range(SEARCH_DEPTH):
         if any(split == "train" and each.folders for each, split in split_folders(folder).items()):
             return True
         if len(folder.image_folders) != 1:

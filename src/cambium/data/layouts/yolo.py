@@ -7,8 +7,8 @@ from typing import Any
 
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices, Reading
-from cambium.data.layouts.boxes import Box, BoxedPhoto, add_boxes
-from cambium.data.layouts.tree import Tree
+from cambium.data.layouts.boxes import BoxedPhoto, LabelledBox, add_boxes
+from cambium.data.layouts.tree import FolderTree
 from cambium.data.listing import Document, Folder
 from cambium.data.splits import Split
 from cambium.errors import CambiumError
@@ -16,7 +16,7 @@ from cambium.store.documents import GIB, MIB
 
 YAML_SUFFIXES = (".yaml", ".yml")
 NAMES_FILES = ("classes.txt", "_classes.txt", "_darknet.labels", "classes.names", "obj.names")
-LIMIT = ("YOLO's labels", 16 * MIB)
+YOLO_LIMIT = ("YOLO's labels", 16 * MIB)
 BOX_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+\d.,eE]+){4,}\s*")
 
 
@@ -24,7 +24,7 @@ def names_classes(document: Document) -> bool:
     return document.suffix in (*YAML_SUFFIXES, ".names") or document.name.lower() in NAMES_FILES
 
 
-def read_yolo(tree: Tree, choices: Choices, chosen: Document | None = None) -> Reading | None:
+def read_yolo(tree: FolderTree, choices: Choices, chosen: Document | None = None) -> Reading | None:
     """Read a folder. `chosen` is the file of class names, if the user gave that."""
     described = [chosen] if chosen else list(filter(names_classes, tree.documents))
     has_labels_folder = any(
@@ -84,7 +84,7 @@ def _hold_boxes(documents: list[Document]) -> bool:
     lines: list[str] = []
     for document in documents:
         try:
-            lines += document.text(*LIMIT).strip().splitlines()[:1]
+            lines += document.text(*YOLO_LIMIT).strip().splitlines()[:1]
         except CambiumError:
             lines.append("")
         if len(lines) == 10:
@@ -101,7 +101,7 @@ def _describe(documents: list[Document]) -> tuple[dict[int, str], dict[str, Any]
             listed = settings.get("names")
         else:
             settings = {}
-            listed = document.text(*LIMIT).rstrip().splitlines()
+            listed = document.text(*YOLO_LIMIT).rstrip().splitlines()
         if isinstance(listed, list):
             listed = dict(enumerate(listed))
         if listed is None:
@@ -136,7 +136,7 @@ def _parse_yaml(document: Document) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _listed_splits(tree: Tree, settings: dict[str, Any]) -> dict[str, Split]:
+def _listed_splits(tree: FolderTree, settings: dict[str, Any]) -> dict[str, Split]:
     """Return the split of each folder and image that the YAML file or Darknet's lists name."""
     entries: list[tuple[Split, str]] = []
     for key, value in settings.items():
@@ -182,7 +182,7 @@ def _listed_splits(tree: Tree, settings: dict[str, Any]) -> dict[str, Split]:
     return {**dict.fromkeys(train, "train"), **held_out}
 
 
-def _split(tree: Tree, path: str, lists: dict[str, Split]) -> Split | None:
+def _split(tree: FolderTree, path: str, lists: dict[str, Split]) -> Split | None:
     by_folder = tree.split_of(os.path.dirname(path))
     if not lists:
         return by_folder or "train"
@@ -192,9 +192,11 @@ def _split(tree: Tree, path: str, lists: dict[str, Split]) -> Split | None:
     return lists.get(path, None if by_folder == "train" else by_folder)
 
 
-def _boxes(document: Document, names: dict[int, str], settings: dict[str, Any]) -> list[Box]:
+def _boxes(
+    document: Document, names: dict[int, str], settings: dict[str, Any]
+) -> list[LabelledBox]:
     boxes = []
-    for number, line in enumerate(document.text(*LIMIT).splitlines(), 1):
+    for number, line in enumerate(document.text(*YOLO_LIMIT).splitlines(), 1):
         if not line.strip():
             continue
         place = f"{document}, line {number}"
@@ -211,9 +213,9 @@ def _boxes(document: Document, names: dict[int, str], settings: dict[str, Any]) 
         if max(values if is_polygon else values[:4]) > 1.5:
             raise CambiumError(f"{place}: YOLO's numbers are shares of the photo, from 0 to 1.")
         if is_polygon:
-            boxes.append(Box.around(label, values, relative=True))
+            boxes.append(LabelledBox.around(label, values, relative=True))
         else:  # a confidence or keypoints may follow
             x, y, width, height = values[:4]
             corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-            boxes.append(Box(label, *corners, relative=True))
+            boxes.append(LabelledBox(label, *corners, relative=True))
     return list(dict.fromkeys(boxes))

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from cambium.data.named.by_hand import BY_HAND
+from cambium.data.named.by_hand import BY_HAND, ImageNet
 from cambium.data.named.cifar import CIFAR10, CIFAR100
-from cambium.data.named.digits import Digits
-from cambium.data.named.imagenet import ImageNet
-from cambium.data.named.mnist import FASHION_MNIST, MNIST
+from cambium.data.named.mnist import FASHION_MNIST, MNIST, Digits
 from cambium.data.named.synbols import StandIn, Synbols
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
 
 PREFIX = "named:"
 
-Loader = Callable[[Path | None], Splits]
+DatasetLoader = Callable[[Path | None], Splits]
 
 
 class NamedDataset(Protocol):
@@ -47,10 +45,10 @@ DATASETS: dict[str, NamedDataset] = {
 }
 
 
-def register_dataset(name: str) -> Callable[[Loader], Loader]:
+def register_dataset(name: str) -> Callable[[DatasetLoader], DatasetLoader]:
     """Names a function that takes `data_dir` and returns `Splits`."""
 
-    def decorate(load: Loader) -> Loader:
+    def decorate(load: DatasetLoader) -> DatasetLoader:
         if not isinstance(find(name), _Registered | None):
             raise CambiumError(f"The dataset name {name!r} is taken.")
         DATASETS[name] = _Registered(load.__doc__ or "", load)

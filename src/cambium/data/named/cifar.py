@@ -7,9 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from cambium.data.downloads import checksum_of, download
 from cambium.data.images import ImageSet
-from cambium.data.named.places import download_folder, first_existing, read_local_copy
+from cambium.data.named.downloads import (
+    checksum_of,
+    download,
+    download_folder,
+    first_existing,
+    read_local_copy,
+)
 from cambium.data.objects import read_pair
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError

@@ -1,4 +1,4 @@
-"""MNIST (LeCun, Cortes and Burges) and Fashion-MNIST (Xiao, Rasul and Vollgraf), as IDX files."""
+"""MNIST (LeCun, Cortes and Burges), Fashion-MNIST (Xiao, Rasul and Vollgraf) and small digits."""
 
 import gzip
 import math
@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cambium.data.downloads import download
-from cambium.data.named.places import download_folder, first_existing
+from cambium.data.named.downloads import download, download_folder, first_existing
 from cambium.data.objects import read_pair
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
@@ -98,3 +97,13 @@ FASHION_MNIST = Mnist(
     ),
     first_labels=(9, 0, 0, 3, 0),
 )
+
+
+class Digits:
+    summary = "10 classes, 1,797 grey 8x8 images, unsplit; ships with scikit-learn"
+
+    def load(self, data_dir: Path | None = None) -> Splits:
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return Splits(read_pair(digits.images / 16, digits.target))

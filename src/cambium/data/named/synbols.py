@@ -1,4 +1,7 @@
-"""The characters of the CVPR 2021 continual learning challenge, and a stand-in drawn here."""
+"""Synbols (Lacoste et al., 2020, arXiv 2009.06415): its files, and a stand-in drawn here.
+
+The named dataset has the characters of the CVPR 2021 continual learning challenge.
+"""
 
 import json
 import subprocess
@@ -8,21 +11,47 @@ from pathlib import Path
 import numpy as np
 
 from cambium import progress
-from cambium.data.downloads import download
-from cambium.data.named.places import download_folder, first_existing
+from cambium.data.named.downloads import download, download_folder, first_existing
+from cambium.data.objects import read_pair
 from cambium.data.splits import Splits
-from cambium.data.synbols_files import read_synbols
 from cambium.errors import CambiumError, needs_extra
 from cambium.store.files import replacing
 
-FILE = "default_n=100000_2020-Oct-19.h5py"
-URL = f"https://github.com/ElementAI/synbols-resources/raw/master/datasets/generated/{FILE}"
+SYNBOLS_SUFFIXES = (".h5py", ".h5", ".hdf5")
+MOST_PIXEL_BYTES = 2**34  # of pixels
+
+SYNBOLS_FILE = "default_n=100000_2020-Oct-19.h5py"
+SYNBOLS_URL = (
+    f"https://github.com/ElementAI/synbols-resources/raw/master/datasets/generated/{SYNBOLS_FILE}"
+)
 SHA256 = "79ebbc412adbfc887e0df485185938af07385e7e2e37c598318841028f192807"
 
-STAND_IN, IMAGES = "synbols-stand-in.h5py", 100_000
+STAND_IN, STAND_IN_IMAGES = "synbols-stand-in.h5py", 100_000
 # The package's English is lower case with accents. Its table of them ships only in its container.
 CHARACTERS = "abcdefghijklmnopqrstuvwxyzàáâãäåæçèéêëíñòóôöøùúü"
 NOT_LETTERS = ("Symbol", "Dingbats", "D050000L", "Math", " SC", "Initials", "Titling")
+
+
+def read_synbols(path: Path) -> Splits:
+    """Classes are the sorted `char`s. The test set is the validation column of `split/random`."""
+    with needs_extra("Reading HDF5", "synbols"):
+        import h5py
+    try:
+        with h5py.File(path) as file:
+            for name in ("x", "y", *(["split/random"] if "split/random" in file else [])):
+                linked = not isinstance(file.get(name, getlink=True), h5py.HardLink | None)
+                if linked or file[name].external or file[name].is_virtual:
+                    raise ValueError(f"{name!r} lies in another file")
+                if file[name].nbytes > MOST_PIXEL_BYTES:
+                    raise ValueError(f"{name!r} is larger than the limit of 16 GiB")
+            labels = [str(json.loads(text)["char"]) for text in file["y"][()]]
+            images = read_pair(file["x"][()], labels)
+            if "split/random" not in file:
+                return Splits(images)
+            columns = np.asarray(file["split/random"], bool).reshape(len(images), -1).T
+            return Splits(images.subset(columns[0]), images.subset(columns[1]))
+    except (OSError, KeyError, ValueError, TypeError, IndexError, AttributeError) as error:
+        raise CambiumError(f"{path} is not a Synbols file: {error}") from error
 
 
 class Synbols:
@@ -30,8 +59,10 @@ class Synbols:
 
     def load(self, data_dir: Path | None) -> Splits:
         try:
-            target = download_folder(data_dir) / FILE
-            path = first_existing(data_dir, [FILE]) or download([URL], SHA256, target, "SHA256")
+            target = download_folder(data_dir) / SYNBOLS_FILE
+            path = first_existing(data_dir, [SYNBOLS_FILE]) or download(
+                [SYNBOLS_URL], SHA256, target, "SHA256"
+            )
         except CambiumError as error:
             raise CambiumError(
                 f"{error} Or draw an equivalent: --data synbols-stand-in."
@@ -44,7 +75,7 @@ class StandIn:
 
     def load(self, data_dir: Path | None) -> Splits:
         path = first_existing(data_dir, [STAND_IN])
-        return read_synbols(path or draw(download_folder(data_dir) / STAND_IN, IMAGES))
+        return read_synbols(path or draw(download_folder(data_dir) / STAND_IN, STAND_IN_IMAGES))
 
 
 def draw(path: Path, count: int) -> Path:

@@ -5,16 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cambium.data.archives import require_modest_expansion
+from cambium.data.archives import Spool, require_modest_expansion
 from cambium.data.listing import Document
-from cambium.data.sources import Source
-from cambium.data.spool import Spool
-from cambium.data.tables.table import Table, as_cell
-from cambium.data.values import column_values, is_image_object, source_of
+from cambium.data.sources import Source, column_values, is_image_object, source_of
+from cambium.data.tables.table import DataTable, as_cell
 from cambium.errors import CambiumError, needs_extra
 
 SHARD_SUFFIXES = (".parquet", ".arrow")
-MOST_ROWS = 20_000_000
+MOST_SHARD_ROWS = 20_000_000
 BATCH_ROWS = 64  # so that few images are in memory at once
 
 
@@ -23,7 +21,7 @@ def library_of(data: Any) -> set[str]:
     return {cls.__module__.partition(".")[0] for cls in type(data).__mro__}
 
 
-def as_table(data: Any, name: str | None = None) -> Table | None:
+def as_table(data: Any, name: str | None = None) -> DataTable | None:
     """Return the table that a data frame or a Hugging Face dataset holds, and None for others."""
     libraries = library_of(data)
     if "datasets" in libraries and hasattr(data, "features") and hasattr(data, "with_format"):
@@ -47,7 +45,7 @@ def as_table(data: Any, name: str | None = None) -> Table | None:
         heading: [_cell(f"{name}, row {row}", value) for row, value in enumerate(values, 1)]
         for heading, values in columns.items()
     }
-    return Table(name, cells)
+    return DataTable(name, cells)
 
 
 def _cell(name: str, value: Any) -> Any:
@@ -56,7 +54,7 @@ def _cell(name: str, value: Any) -> Any:
     return source_of(value, name) if is_image_object(value) else as_cell(value)
 
 
-def _from_dataset(dataset: Any, name: str) -> Table:
+def _from_dataset(dataset: Any, name: str) -> DataTable:
     """Images stay in the dataset, and are fetched as the bytes of their files."""
     if not hasattr(dataset, "__len__"):
         raise CambiumError("A streamed dataset has no length. Load it without streaming=True.")
@@ -78,10 +76,10 @@ def _from_dataset(dataset: Any, name: str) -> Table:
         else:
             values = dataset.with_format("arrow", columns=[heading])[:].column(heading).to_pylist()
             columns[heading] = list(map(as_cell, values))
-    return Table(name, columns, class_names=_class_names(dataset.features.to_dict()))
+    return DataTable(name, columns, class_names=_class_names(dataset.features.to_dict()))
 
 
-def read_shard(document: Document, spool: Spool) -> Table:
+def read_shard(document: Document, spool: Spool) -> DataTable:
     """Read a Parquet or Arrow file. Its images are compressed in groups, so they go to `spool`."""
     with needs_extra("Reading Parquet and Arrow files", "parquet"):
         import pyarrow
@@ -104,14 +102,14 @@ def read_shard(document: Document, spool: Spool) -> Table:
 
 
 def _require_within_limits(document: Document, metadata: Any) -> None:
-    if metadata.num_rows > MOST_ROWS:
-        raise CambiumError(f"{document} has more than the limit of {MOST_ROWS:,} rows.")
+    if metadata.num_rows > MOST_SHARD_ROWS:
+        raise CambiumError(f"{document} has more than the limit of {MOST_SHARD_ROWS:,} rows.")
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     unpacked = sum(group.total_byte_size for group in groups)
     require_modest_expansion(document.path, document.folder.storage.size(document.path), unpacked)
 
 
-def _from_batches(name: str, schema: Any, batches: Iterator[Any], spool: Spool) -> Table:
+def _from_batches(name: str, schema: Any, batches: Iterator[Any], spool: Spool) -> DataTable:
     columns: dict[str, list[Any]] = {heading: [] for heading in schema.names}
     for batch in batches:
         for heading, values in batch.to_pydict().items():
@@ -125,7 +123,7 @@ def _from_batches(name: str, schema: Any, batches: Iterator[Any], spool: Spool) 
                     cells.append(_cell(place, value))
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
-    return Table(name, columns, class_names=_class_names(features))
+    return DataTable(name, columns, class_names=_class_names(features))
 
 
 def _class_names(features: Mapping[str, Any]) -> dict[str, Sequence[str]]:

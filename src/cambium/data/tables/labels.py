@@ -10,7 +10,7 @@ from cambium.data.layouts.base import Choices
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
 from cambium.data.tables.columns import Columns
-from cambium.data.tables.table import FALSE, TRUE, Table, as_cell, plain
+from cambium.data.tables.table import FALSE, TRUE, DataTable, as_cell, plain
 from cambium.data.vocabulary import UNLABELLED
 from cambium.errors import CambiumError, some
 
@@ -21,7 +21,7 @@ LEAST_MEASUREMENTS = 20
 SEPARATORS = ";|,+& "
 
 
-def read_labels(table: Table, columns: Columns, choices: Choices) -> list[str]:
+def row_labels(table: DataTable, columns: Columns, choices: Choices) -> list[str]:
     """Return each row's label, which is empty where it has none."""
     if columns.label is None:
         return _from_one_hot(table, columns.one_hot)
@@ -59,14 +59,14 @@ def read_labels(table: Table, columns: Columns, choices: Choices) -> list[str]:
     return labels
 
 
-def _several(table: Table, row: int, labels: list[str]) -> str:
+def _several(table: DataTable, row: int, labels: list[str]) -> str:
     return (
         f"{table.place(row)}: one photo has several labels, {some(list(map(repr, labels)))}. "
         "Cambium learns one class for each photo."
     )
 
 
-def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
+def _from_one_hot(table: DataTable, headings: tuple[str, ...]) -> list[str]:
     classes = [heading for heading in headings if plain(heading) not in UNLABELLED]
     labels = []
     for row in range(len(table)):
@@ -83,7 +83,7 @@ def _from_one_hot(table: Table, headings: tuple[str, ...]) -> list[str]:
     return labels
 
 
-def _listed_labels(table: Table, row: int, cell: Any) -> list[str]:
+def _listed_labels(table: DataTable, row: int, cell: Any) -> list[str]:
     """Unpack a list, Label Studio's `{"choices": [...]}`, or either of them written as text."""
     if isinstance(cell, str) and cell in MISSING:
         return []
@@ -104,7 +104,7 @@ def _listed_labels(table: Table, row: int, cell: Any) -> list[str]:
     return list(dict.fromkeys(values))
 
 
-def _named(table: Table, labels: list[str], class_names: list[str]) -> list[str]:
+def _named(table: DataTable, labels: list[str], class_names: list[str]) -> list[str]:
     """Replace class numbers by names. Hugging Face marks a hidden label with -1."""
     names = {"": "", "-1": ""} | {str(number): name for number, name in enumerate(class_names)}
     for row, label in enumerate(labels):

@@ -61,7 +61,7 @@ def as_cell(value: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Table:
+class DataTable:
     """Columns of cells. A cell is text, a list, a mapping or the `Source` of an image."""
 
     name: str

@@ -1,16 +1,46 @@
-"""Downloads that are kept only if their checksum is right."""
+"""Finding the local copy of a named dataset, or downloading it and checking its checksum."""
 
 import hashlib
 import http.client
+import logging
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cambium import progress
+from cambium.data.layouts.base import Choices, as_splits
+from cambium.data.layouts.class_folders import read_class_folders
+from cambium.data.layouts.tree import FolderTree
+from cambium.data.listing import Folder
+from cambium.data.read_options import ReadOptions
+from cambium.data.splits import Splits
 from cambium.errors import CambiumError
-from cambium.store.files import replacing
+from cambium.store.files import cache_folder, replacing
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
+
+
+def download_folder(data_dir: Path | None) -> Path:
+    return data_dir or cache_folder() / "datasets"
+
+
+def first_existing(data_dir: Path | None, relative: Iterable[str]) -> Path | None:
+    """Looks in `data_dir` if one is given, and otherwise in `./data` and among the downloads."""
+    roots = [data_dir] if data_dir else [Path("data"), download_folder(None)]
+    candidates = [root / name for name in relative for root in roots]
+    return next((path for path in candidates if path.exists()), None)
+
+
+def read_local_copy(root: Path) -> Splits:
+    """Read a dataset's split and class folders. Deeper folders belong to the class above."""
+    choices = Choices(remembered=ReadOptions(class_level=1))
+    reading = read_class_folders(FolderTree(Folder(root)), choices)
+    splits = as_splits(reading, str(root), choices, "run")
+    if reading.left_out:
+        log.warning("Left out of %s: %s.", root, "; ".join(reading.left_out))
+    return splits
 
 
 def checksum_of(path: Path, kind: str = "MD5") -> str:
