@@ -110,8 +110,8 @@ def test_other_idx_files_are_refused(tmp_path, change, cause):
 
 
 def test_names_are_forgiving_and_never_shadow_a_folder(tmp_path, monkeypatch):
-    assert named.find("CIFAR-100") is cifar.CIFAR100
-    assert named.find("FashionMNIST") is mnist.FASHION_MNIST
+    assert named.find_dataset("CIFAR-100") is cifar.CIFAR100
+    assert named.find_dataset("FashionMNIST") is mnist.FASHION_MNIST
     with pytest.raises(CambiumError, match="Did you mean 'digits'"):
         read("digts")
     monkeypatch.chdir(tmp_path)

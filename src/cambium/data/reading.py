@@ -104,16 +104,16 @@ def _read_name_or_path(
 ) -> tuple[Reading, Splits | None]:
     """Return the reading, and its splits if they leave nothing to choose."""
     path = Path(data).expanduser()
-    dataset = named.find(data) if isinstance(data, str) else None
+    dataset = named.find_dataset(data) if isinstance(data, str) else None
     if dataset and not path.exists():
         return Reading("a named dataset"), dataset.load(data_dir)
     if dataset:
         raise CambiumError(
             f"{data!r} is both a named dataset and a path here. Write ./{data} for the path, "
-            f"or {named.PREFIX}{data} for the dataset."
+            f"or {named.NAMED_PREFIX}{data} for the dataset."
         )
     if not os.fspath(data) or not path.exists():
-        hint = suggestion(str(data).removeprefix(named.PREFIX), named.DATASETS)
+        hint = suggestion(str(data).removeprefix(named.NAMED_PREFIX), named.DATASETS)
         raise CambiumError(f"{os.fspath(data)!r} is no folder, table or named dataset.{hint}")
     if path.suffix.lower() in SYNBOLS_SUFFIXES and not path.is_dir():
         return Reading("a Synbols file"), read_synbols(path)

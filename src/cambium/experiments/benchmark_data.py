@@ -11,7 +11,7 @@ import numpy as np
 
 from cambium.data import duplicates
 from cambium.data.images import ImageSet
-from cambium.data.named import PREFIX
+from cambium.data.named import NAMED_PREFIX
 from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
 from cambium.data.splits import Splits, stratified_split
@@ -76,7 +76,7 @@ def prepare(listed: Splits, options: RunOptions, validator: ImageValidator) -> B
         log.warning("Learnt but never tested: %s.", some([train.classes[c] for c in untested]))
     named = isinstance(options.data, str | os.PathLike)
     description = {
-        "name": os.fspath(options.data).removeprefix(PREFIX)
+        "name": os.fspath(options.data).removeprefix(NAMED_PREFIX)
         if named
         else type(options.data).__name__,
         "fingerprint": fingerprint(train, test),

@@ -22,7 +22,7 @@ from cambium.nets.locating import (
     Description,
     is_local,
     is_users_own,
-    locate,
+    locate_backbone,
 )
 from cambium.nets.net import MLP, Net
 from cambium.nets.vit import ViT
@@ -83,7 +83,7 @@ class Backbone:
 
     @classmethod
     def open(cls, name: str, weights: Path | None = None, size: int | None = None) -> Self:
-        """See `locate` for the forms of `name`. `size` defaults to the weights' own."""
+        """See `locate_backbone` for the forms of `name`. `size` defaults to the weights' own."""
         local = is_local(name) or weights is not None
         request = [name, weights and str(weights.resolve()), size, version("timm"), MEMO_FORMAT]
         memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
@@ -95,7 +95,7 @@ class Backbone:
         from cambium.nets.checkpoints import read_weights
         from cambium.nets.classifiers import unwrap
 
-        architecture, path = locate(name, weights)
+        architecture, path = locate_backbone(name, weights)
         path, stamp = path.absolute(), files.stamp(path)
         exact = name if name.startswith(HUB_PREFIX) else architecture.name
         tensors = _owned(read_weights(path)) if local else read_weights(path)
@@ -117,7 +117,9 @@ class Backbone:
         architecture = Architecture(name=name.lower(), view=view)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return cls.from_weights(architecture, scratch.create(architecture).state_dict())
+            return cls.from_weights(
+                architecture, scratch.create_untrained(architecture).state_dict()
+            )
 
     @classmethod
     def from_weights(
@@ -196,7 +198,7 @@ def _build(architecture: Architecture, weights: StateDict, size: int) -> Net:
 
         return build(architecture, weights, size)
     with torch.random.fork_rng(devices=[]):
-        model = scratch.create(architecture)
+        model = scratch.create_untrained(architecture)
     model.load_state_dict(weights)
     if type(model) is torch.nn.Sequential:
         return MLP(model).requires_grad_(False).eval()

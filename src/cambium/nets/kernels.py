@@ -45,7 +45,7 @@ def autocast(device: torch.device) -> AbstractContextManager[object]:
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
     """`layer(x)`, then the exact GELU if asked for."""
     if _suits_onednn(x):
-        return onednn.linear(x, layer, _dtype.get(), gelu)
+        return onednn.packed_linear(x, layer, _dtype.get(), gelu)
     y = F.linear(x, layer.weight, layer.bias)
     return F.gelu(y) if gelu else y
 

@@ -28,7 +28,7 @@ class Architecture(BaseModel):
     """The preprocessing that the weights were trained with."""
 
 
-def locate(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
+def locate_backbone(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
     """Return the architecture and the weights' file, which is downloaded if necessary.
 
     `backbone` is a timm name, `hf-hub:owner/repository[@revision]`, or a folder or file on disk.

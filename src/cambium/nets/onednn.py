@@ -25,7 +25,7 @@ def has_onednn() -> bool:
     return x86 and bool(torch.backends.mkldnn.is_available())
 
 
-def linear(x: Tensor, layer: nn.Linear, dtype: torch.dtype, gelu: bool) -> Tensor:
+def packed_linear(x: Tensor, layer: nn.Linear, dtype: torch.dtype, gelu: bool) -> Tensor:
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))
         return F.gelu(y) if gelu else y
@@ -82,7 +82,7 @@ def _suits_product(a: Tensor, b: Tensor) -> bool:
 
 @cache
 def can_multiply(dtype: torch.dtype) -> bool:
-    """Return whether `linear` and `product` work on this CPU, with this torch, in this type."""
+    """Return whether `packed_linear` and `product` work on this CPU, with this torch, in this type."""
     return _passes(_try_products, dtype)
 
 

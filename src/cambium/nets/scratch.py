@@ -10,7 +10,7 @@ from cambium.data.view import NAMED_VIEWS, View
 from cambium.errors import CambiumError
 from cambium.nets.locating import Architecture, registered
 
-PREFIX = "scratch:"
+SCRATCH_PREFIX = "scratch:"
 MOST_WEIGHTS = 10**9
 MLP_NAME = re.compile(r"mlp((?:-[1-9]\d{0,5}){1,32})((?:\+(?:bn|xavier))*)")
 RESNET_NAME = re.compile(r"cifar-resnet(\d{1,4})")
@@ -21,22 +21,22 @@ FORMS = "mlp-400-400 (with +bn or +xavier), cifar-resnet18, cifar-resnet32, or a
 
 
 def is_scratch(name: str) -> bool:
-    return name.lower().startswith(PREFIX)
+    return name.lower().startswith(SCRATCH_PREFIX)
 
 
 def usual_view(name: str) -> View:
-    bare = name.lower().removeprefix(PREFIX)
+    bare = name.lower().removeprefix(SCRATCH_PREFIX)
     if MLP_NAME.fullmatch(bare) or RESNET_NAME.fullmatch(bare):
         return NAMED_VIEWS["mnist" if bare.startswith("mlp") else "cifar"]
     try:
         return registered(bare)[0].view
     except CambiumError as error:
-        raise CambiumError(f"{error} After {PREFIX} comes {FORMS}.") from None
+        raise CambiumError(f"{error} After {SCRATCH_PREFIX} comes {FORMS}.") from None
 
 
-def create(architecture: Architecture) -> Any:
+def create_untrained(architecture: Architecture) -> Any:
     """Without a classifier, for the size and channels of its view, drawn from torch's generator."""
-    name, view = architecture.name.removeprefix(PREFIX), architecture.view
+    name, view = architecture.name.removeprefix(SCRATCH_PREFIX), architecture.view
     if found := MLP_NAME.fullmatch(name):
         widths = [view.channels * view.size**2, *map(int, found[1].split("-")[1:])]
         return _mlp(widths, "bn" in found[2], "xavier" in found[2])

@@ -22,7 +22,14 @@ from cambium.model.options import ModelOptions
 from cambium.nets.backbone import Backbone
 from cambium.nets.checkpoints import read_weights
 from cambium.nets.classifiers import Classifier, take_apart
-from cambium.nets.locating import HUB_PREFIX, Architecture, locate, read_config, registered, view_of
+from cambium.nets.locating import (
+    HUB_PREFIX,
+    Architecture,
+    locate_backbone,
+    read_config,
+    registered,
+    view_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +108,10 @@ def _open(
     if name is None and path.is_file() and not path.with_name("config.json").is_file():
         raise CambiumError(NEEDS_ARCHITECTURE)
     if name and path.is_file():
-        return locate(name, path)[0], read_weights(path), {}
-    architecture, file = locate(os.path.abspath(path) if path.exists() else str(classifier), None)
+        return locate_backbone(name, path)[0], read_weights(path), {}
+    architecture, file = locate_backbone(
+        os.path.abspath(path) if path.exists() else str(classifier), None
+    )
     config = {}
     if file.with_name("config.json").is_file():
         architecture, config = read_config(file.parent)

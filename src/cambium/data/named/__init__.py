@@ -13,7 +13,7 @@ from cambium.data.named.synbols import StandIn, Synbols
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError
 
-PREFIX = "named:"
+NAMED_PREFIX = "named:"
 
 DatasetLoader = Callable[[Path | None], Splits]
 
@@ -49,7 +49,7 @@ def register_dataset(name: str) -> Callable[[DatasetLoader], DatasetLoader]:
     """Names a function that takes `data_dir` and returns `Splits`."""
 
     def decorate(load: DatasetLoader) -> DatasetLoader:
-        if not isinstance(find(name), _Registered | None):
+        if not isinstance(find_dataset(name), _Registered | None):
             raise CambiumError(f"The dataset name {name!r} is taken.")
         DATASETS[name] = _Registered(load.__doc__ or "", load)
         return load
@@ -57,9 +57,9 @@ def register_dataset(name: str) -> Callable[[DatasetLoader], DatasetLoader]:
     return decorate
 
 
-def find(name: str) -> NamedDataset | None:
+def find_dataset(name: str) -> NamedDataset | None:
     """Case, hyphens and underscores do not matter: `CIFAR-100` is `cifar100`."""
-    wanted = _plain(name.removeprefix(PREFIX))
+    wanted = _plain(name.removeprefix(NAMED_PREFIX))
     return next((dataset for known, dataset in DATASETS.items() if _plain(known) == wanted), None)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from cambium.data.images import ImageSet
 from cambium.data.layouts.tree import split_roots
 from cambium.data.listing import Folder
-from cambium.data.named import PREFIX
+from cambium.data.named import NAMED_PREFIX
 from cambium.data.objects import read_pair
 from cambium.data.reading import read
 from cambium.data.splits import Splits
@@ -112,7 +112,7 @@ def _draw(options: Options, rng: np.random.Generator) -> dict[str, np.ndarray]:
 
 
 def _named(name: str, options: Options) -> Examples:
-    (depth, tests, view), (train, test) = NAMED[name], read(PREFIX + name, options.data_dir)
+    (depth, tests, view), (train, test) = NAMED[name], read(NAMED_PREFIX + name, options.data_dir)
     assert test is not None
     leaves = range(2**depth)
     tested = np.concatenate([np.flatnonzero(test.labels == leaf)[:tests] for leaf in leaves])

@@ -75,10 +75,10 @@ class MethodTraining(Training):
 
 def _usual_backbone(options: Options) -> str:
     if options.nnarchi == "ResNet":
-        return f"{scratch.PREFIX}cifar-resnet{options.resnettype}"
+        return f"{scratch.SCRATCH_PREFIX}cifar-resnet{options.resnettype}"
     if not options.hidden_sizes:
         raise CambiumError("A method needs a --backbone, or at least one hidden layer.")
-    return scratch.PREFIX + "-".join(map(str, ["mlp", *options.hidden_sizes]))
+    return scratch.SCRATCH_PREFIX + "-".join(map(str, ["mlp", *options.hidden_sizes]))
 
 
 def _settings(kind: type[Method], options: Options) -> dict[str, Any]:
