@@ -13,7 +13,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import cambium
-from cambium.experiments.rl.agent import Agent, Definition, Learning
+from cambium.experiments.rl.agent import Agent, AgentDefinition, PPOSettings
 from cambium.experiments.rl.environments import Spaces
 from cambium.experiments.rl.options import Task
 
@@ -37,7 +37,7 @@ def kept():
 
 def timed():
     """A later task, with its consolidation, beside the library alone at the same settings."""
-    task, settings = Task(env="CartPole-v1"), Learning()
+    task, settings = Task(env="CartPole-v1"), PPOSettings()
     bare = PPO(
         "MlpPolicy",
         make_vec_env(task.env, settings.n_envs),
@@ -47,7 +47,9 @@ def timed():
     learners = {"Stable-Baselines3": lambda: bare.learn(TIMED_STEPS)}
     for method in METHODS:
         agent = Agent(
-            Definition(method=method, settings={}, ppo=settings, spaces=Spaces.of([task]), seed=1)
+            AgentDefinition(
+                method=method, settings={}, ppo=settings, spaces=Spaces.of([task]), seed=1
+            )
         )
         learners[method] = lambda agent=agent: agent.learn(task, TIMED_STEPS)
     seconds = {name: [] for name in learners}

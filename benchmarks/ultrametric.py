@@ -28,13 +28,13 @@ class Baseline:
     def __init__(self, length, tests):
         import torch
 
-        from cambium.experiments.ultrametric.options import Options
-        from cambium.experiments.ultrametric.setup import Setup
+        from cambium.experiments.ultrametric.options import UltrametricOptions
+        from cambium.experiments.ultrametric.runner import Repeat
 
-        options = Options(
+        options = UltrametricOptions(
             dataset="artificial", data_flips_rate=0.1, seqlength=length, nbrtest=tests
         )
-        setup = Setup(options)
+        setup = Repeat(options)
         self.protocol, self.x, self.y = setup.protocol, setup.training.x, setup.training.labels
         self.examples = list(zip(self.x[:, None], self.y[:, None], strict=True))
         self.test = setup.training.test[:, None]
@@ -63,7 +63,7 @@ class Baseline:
                         net(example).argmax().item()
 
     def run(self):
-        from cambium.experiments.ultrametric.protocol import Replica
+        from cambium.experiments.ultrametric.streams import Replica
 
         protocol = self.protocol
         self.train(protocol.stream(Replica(0, protocol.tests)), protocol.stride)

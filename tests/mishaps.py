@@ -16,7 +16,11 @@ from cambium import methods
 WRITING = {"os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate"}
 PRELOADED = [
     *("cambium.cli.main", "cambium.experiments.rl.runner", "cambium.experiments.sweeps.runner"),
-    *("cambium.report.comparison.page", "cambium.report.plots", "cambium.report.ultrametric"),
+    *(
+        "cambium.report.comparison.page",
+        "cambium.report.plots",
+        "cambium.experiments.ultrametric.plots",
+    ),
     *("cambium.nets.building", "cambium.service.export", "cambium.service.update"),
     *("matplotlib.backends.backend_agg", "torch._dynamo", "torch.onnx._internal.exporter._compat"),
     *(f"cambium.methods.{module.name}" for module in pkgutil.iter_modules(methods.__path__)),

@@ -12,12 +12,14 @@ from .engine.optimising import Training as Training
 from .engine.trainer import Trainer as Trainer
 from .errors import CambiumError as CambiumError
 from .errors import RejectedError as RejectedError
-from .experiments.challenge import challenge as challenge
+from .experiments.results import challenge as challenge
 from .experiments.rl.agent import load_agent as load_agent
 from .experiments.rl.runner import rl as rl
 from .experiments.runner import run as run
 from .experiments.runner import run_seeds as run_seeds
 from .experiments.sweeps.runner import sweep as sweep
+from .experiments.ultrametric.plots import plot_ultrametric as plot_ultrametric
+from .experiments.ultrametric.runner import ultrametric as ultrametric
 from .heads.base import Head as Head
 from .heads.statistics import StatisticsHead as StatisticsHead
 from .methods.base import Method as Method
@@ -30,8 +32,6 @@ from .model.model import Model as Model
 from .model.predictor import Prediction as Prediction
 from .model.predictor import Predictor as Predictor
 from .report.comparison.page import write_report as write_report
-from .report.ultrametric import plot_ultrametric as plot_ultrametric
-from .report.ultrametric import ultrametric as ultrametric
 from .service.evaluate import calibrate as calibrate
 from .service.evaluate import evaluate as evaluate
 from .service.export import export as export

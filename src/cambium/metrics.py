@@ -1,4 +1,4 @@
-"""Accuracy and its parts, in percent. None stands for undefined. See docs/metrics.md."""
+"""The metrics of docs/metrics.md, in percent. None stands for undefined."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-SUPERVISED_SECONDS, REINFORCEMENT_SECONDS = (300, 3600), (1.5 * 3600, 12 * 3600)
+SUPERVISED_SECONDS = (300, 3600)
+REINFORCEMENT_SECONDS = (1.5 * 3600, 12 * 3600)
 
 Percent = float | None
 Matrix = Sequence[Sequence[Percent]]
@@ -14,8 +15,8 @@ Matrix = Sequence[Sequence[Percent]]
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """The test images of all classes seen so far, after one stage."""
+class Accuracies:
+    """The accuracies on the test images of all classes seen so far, after one stage."""
 
     top1: Percent
     top5: Percent
@@ -31,7 +32,7 @@ class Evaluation:
 
 
 def stage_of_classes(totals: Sequence[int]) -> np.ndarray:
-    """`totals` has the number of classes after each stage."""
+    """Return each class's stage. `totals` has the number of classes after each stage."""
     return np.searchsorted(totals, np.arange(totals[-1]), side="right")
 
 
@@ -44,12 +45,15 @@ class Answers(NamedTuple):
 
     @classmethod
     def of(cls, scores: np.ndarray, labels: np.ndarray, totals: Sequence[int]) -> Self:
-        """`scores` is (images, classes). Equal scores rank by label, as in argmax."""
-        predicted, own = scores.argmax(1), scores[np.arange(len(labels)), labels]
-        in_top_5 = (own > -np.inf) & (np.count_nonzero(scores > own[:, None], 1) < 5)
+        """Reduce scores (images, classes) to answers. Equal scores rank by label, as in argmax."""
+        predicted = scores.argmax(1)
+        true_score = scores[np.arange(len(labels)), labels]
+        in_top_5 = (true_score > -np.inf) & (np.count_nonzero(scores > true_score[:, None], 1) < 5)
         near = np.flatnonzero(in_top_5 & (predicted != labels))  # where a tie may decide
         earlier = np.arange(scores.shape[1]) < labels[near, None]
-        ahead = np.where(earlier, scores[near] >= own[near, None], scores[near] > own[near, None])
+        ahead = np.where(
+            earlier, scores[near] >= true_score[near, None], scores[near] > true_score[near, None]
+        )
         in_top_5[near] = ahead.sum(1) < 5
         edges = np.array([0, *totals, scores.shape[1]])
         stage = np.searchsorted(totals, labels, side="right")
@@ -60,6 +64,7 @@ class Answers(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> Self:
+        """Concatenate the answers of several batches."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -69,9 +74,10 @@ def evaluate(
     classes: int,
     totals: Sequence[int],
     domains: np.ndarray | None = None,
-) -> Evaluation:
-    """An image's stage is its class's, unless `domains` has it."""
-    stages, (predicted, in_top_5, right_in_stage) = len(totals), answers
+) -> Accuracies:
+    """Return the accuracies of a test. An image's stage is its class's, unless `domains` has it."""
+    stages = len(totals)
+    predicted, in_top_5, right_in_stage = answers
     right = predicted == labels
     if domains is None:
         stage_of = np.searchsorted(totals, np.arange(classes), side="right")
@@ -83,9 +89,12 @@ def evaluate(
         )
         confusion = pairs.reshape(stages, -1)[:, :stages]
     else:
-        true_stage, right_in_stage, strayed, confusion = domains, right, None, np.zeros((0, 0), int)
+        true_stage = domains
+        right_in_stage = right
+        strayed = None
+        confusion = np.zeros((0, 0), int)
     per_class = _grouped(right, labels, classes)
-    return Evaluation(
+    return Accuracies(
         top1=percent(right),
         top5=percent(in_top_5),
         per_class_mean=mean(per_class),
@@ -100,7 +109,7 @@ def evaluate(
 
 
 def forgetting(matrix: Matrix, including_last: bool = False) -> Percent:
-    """The mean fall of each earlier stage from its best accuracy before the last stage.
+    """Return the mean fall of each earlier stage from its best accuracy before the last stage.
 
     PILOT's best includes the last stage, so its figure is never negative.
     """
@@ -109,18 +118,19 @@ def forgetting(matrix: Matrix, including_last: bool = False) -> Percent:
 
 
 def backward_transfer(matrix: Matrix) -> Percent:
-    """The mean change of each earlier stage since it was learnt."""
+    """Return the mean change of each earlier stage since it was learnt."""
     return mean(history[-1] - history[0] for history in _histories(matrix))
 
 
 def difference(first: Percent, second: Percent) -> Percent:
+    """Subtract, where both values are defined."""
     return None if first is None or second is None else first - second
 
 
 def challenge_score(
     online: float, final: float, seconds: float, span: tuple[float, float]
 ) -> float:
-    """The CL score of the CVPR 2021 challenge, from performances in 0..1 and CPU time.
+    """Return the CL score of the CVPR 2021 challenge, from performances in 0..1 and CPU time.
 
     A run earns all of its last 0.3 at the start of `span`, and nothing at its end.
     """
@@ -129,28 +139,30 @@ def challenge_score(
 
 
 def mean(values: Iterable[Percent]) -> Percent:
+    """Return the mean of the values that are defined."""
     defined = [value for value in values if value is not None]
     return sum(defined) / len(defined) if defined else None
 
 
 def _histories(matrix: Matrix) -> list[list[float]]:
-    """The accuracies over time of each stage but the last, if it has test images."""
+    """Return the accuracies over time of each stage but the last, if it has test images."""
     columns = ([row[stage] for row in matrix[stage:]] for stage in range(len(matrix) - 1))
     return [known for column in columns if (known := [a for a in column if a is not None])]
 
 
 def percent(hits: np.ndarray) -> Percent:
+    """Return the percentage of true values."""
     return 100 * int(hits.sum()) / len(hits) if len(hits) else None
 
 
 def _grouped(hits: np.ndarray, groups: np.ndarray, count: int) -> list[Percent]:
     sizes = np.bincount(groups, minlength=count).tolist()
-    found = np.bincount(groups[hits], minlength=count).tolist()
-    return [100 * hit / size if size else None for hit, size in zip(found, sizes, strict=True)]
+    hit_counts = np.bincount(groups[hits], minlength=count).tolist()
+    return [100 * hit / size if size else None for hit, size in zip(hit_counts, sizes, strict=True)]
 
 
 def calibration_error(confidences: np.ndarray, right: np.ndarray, bins: int = 15) -> Percent:
-    """Σ_b (n_b / n) |accuracy_b - confidence_b| over equal bins (Guo et al., 2017, eq. 3)."""
+    """Return Σ_b (n_b / n) |accuracy_b - confidence_b| over equal bins (Guo et al., 2017)."""
     if not len(right):
         return None
     owners = np.clip(np.ceil(confidences * bins).astype(int) - 1, 0, bins - 1)

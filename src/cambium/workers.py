@@ -11,15 +11,15 @@ from typing import Any
 
 @contextmanager
 def workers(count: int, threads: int) -> Iterator[Any]:
-    """An executor whose processes end with the block, or on POSIX with this process."""
+    """Yield an executor whose processes end with the block, or on POSIX with this process."""
     from loky import ProcessPoolExecutor
 
     environment = {"OMP_NUM_THREADS": str(threads)}
     executor = ProcessPoolExecutor(
-        count, initializer=_follow, initargs=(os.getpid(),), env=environment
+        count, initializer=_exit_with_parent, initargs=(os.getpid(),), env=environment
     )
     try:
-        with _deaf_to_ctrl_c():
+        with _ignoring_ctrl_c():
             executor.submit(int)  # starts them all
         yield executor
     finally:
@@ -27,8 +27,8 @@ def workers(count: int, threads: int) -> Iterator[Any]:
 
 
 @contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """Processes that start within the block inherit that, and so print no traceback for it."""
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """Ignore Ctrl-C. Processes that start meanwhile inherit that, and so print no traceback."""
     handler = None
     with suppress(ValueError):  # only the main thread may
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -39,7 +39,9 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
             signal.signal(signal.SIGINT, handler)
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
+    """Make this worker end when its parent does."""
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)

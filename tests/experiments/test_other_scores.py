@@ -14,8 +14,8 @@ from cambium.engine.history import History
 from cambium.experiments import runner
 from cambium.experiments.results import Result
 from cambium.report import tables
-from cambium.report.comparison import accuracies, runs
-from cambium.report.comparison.grouping import comparisons
+from cambium.report.comparison import figures, runs
+from cambium.report.comparison.runs import comparisons
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BRIEF = {"epochs": 1, "first_epochs": 1, "memory_per_class": 2}
@@ -85,7 +85,7 @@ def test_summaries_tables_and_figures_show_them(name, results, tmp_path, monkeyp
     assert f"final {mean:.2f} +/- {deviation:.2f}" in next(
         line for line in tables.over_seeds(results).splitlines() if name in line
     )
-    monkeypatch.setattr("cambium.report.comparison.page.FIGURES", {"": accuracies.cost})
+    monkeypatch.setattr("cambium.report.comparison.page.FIGURES", {"": figures.cost})
     report = cambium.write_report(results[0].folder.parent, out=tmp_path)
     folder = report.sections[0].folder
     assert f"/ {mean:.2f} ± {deviation:.2f}" in report.page.read_text("utf-8")
@@ -93,8 +93,8 @@ def test_summaries_tables_and_figures_show_them(name, results, tmp_path, monkeyp
     (row,) = csv.DictReader((folder / "table.csv").read_text("utf-8").splitlines())
     stem = name.replace("-", "_").replace(" ", "_")
     assert float(row[f"{stem}_final"]) == pytest.approx(mean, abs=1e-3)
-    (comparison,) = comparisons(runs.find([results[0].folder.parent]))
-    labels = [text.get_text() for text in accuracies.accuracy(comparison.rows).legends[0].texts]
+    (comparison,) = comparisons(runs.find_results([results[0].folder.parent]))
+    labels = [text.get_text() for text in figures.accuracy(comparison.rows).legends[0].texts]
     assert any(text.startswith(f"{mean:.1f} ") and text.endswith(name) for text in labels)
 
 

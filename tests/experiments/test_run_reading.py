@@ -7,8 +7,7 @@ import pytest
 from helpers import MLP, digits, write_folders
 
 import cambium
-from cambium.experiments.sweeps import local
-from cambium.experiments.sweeps.work import work
+from cambium.experiments.sweeps.jobs import run_job
 from cambium.progress import console
 
 NET = ["--backbone", MLP, "--image-size", 8, "--no-progress", "--format", "json"]
@@ -36,7 +35,9 @@ def test_a_flag_chooses_the_column_of_the_data_and_the_test_data(cli, printed):
 
 
 def test_a_recipe_and_a_sweep_choose_it_too(printed, monkeypatch):
-    monkeypatch.setattr(local, "run", lambda jobs, *_: map(work, jobs))
+    monkeypatch.setattr(
+        "cambium.experiments.sweeps.runner.run_locally", lambda jobs, *_: map(run_job, jobs)
+    )
     Path("grid.toml").write_text(RECIPE)
     assert set(cambium.run("grid.toml", progress=False).per_class) == {"even", "odd"}
     Path("grid.toml").write_text(RECIPE + '[grid]\nmethod = ["lda", "simplecil"]\nseed = [1, 2]')

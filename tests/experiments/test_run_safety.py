@@ -11,8 +11,8 @@ import cambium
 from cambium import CambiumError, Model
 from cambium.data.read_options import ReadOptions
 from cambium.experiments import benchmark_data, machine
-from cambium.experiments.sweeps import local
-from cambium.experiments.sweeps.work import Outcome, work
+from cambium.experiments.sweeps import jobs as local
+from cambium.experiments.sweeps.jobs import Outcome, run_job
 from cambium.store import versions
 from cambium.workers import workers
 
@@ -29,7 +29,9 @@ def add_a_class(folder):
 
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "run", lambda jobs, *_: map(work, jobs))
+    monkeypatch.setattr(
+        "cambium.experiments.sweeps.runner.run_locally", lambda jobs, *_: map(run_job, jobs)
+    )
 
     def run(text=""):
         (tmp_path / "grid.toml").write_text(SWEEP + text)
@@ -160,7 +162,9 @@ def test_a_worker_goes_on_only_with_runs_that_load_the_same(tmp_path, monkeypatc
             super().shutdown(**options)
 
     monkeypatch.setattr(local, "workers", Worker)
-    monkeypatch.setattr(local, "_work_quietly", lambda job: (Outcome(job.folder, "finished"), True))
+    monkeypatch.setattr(
+        local, "_run_in_worker", lambda job: (Outcome(job.folder, "finished"), True)
+    )
     (tmp_path / "grid.toml").write_text(SWEEP + '[grid]\nmethod = ["er", "lda"]\nseed = [1, 2, 3]')
     assert len(cambium.sweep(tmp_path / "grid.toml", out=tmp_path).runs) == 6
     assert len(started) == 2

@@ -11,9 +11,8 @@ from helpers import TINY, TINY_VIT, digits, write_folders
 
 import cambium
 from cambium import CambiumError
-from cambium.experiments.sweeps import local
-from cambium.experiments.sweeps.plan import Plan
-from cambium.experiments.sweeps.work import work
+from cambium.experiments.sweeps.jobs import run_job
+from cambium.experiments.sweeps.plan import SweepPlan
 
 BASE = 'data = "digits"\nbackbone = "scratch:mlp-64"\nimage_size = 8\ntrain_per_class = 10\n'
 # Behaves as a file beside it says, in its second stage.
@@ -54,7 +53,9 @@ def file(tmp_path, monkeypatch):
 @pytest.fixture
 def here(monkeypatch):
     """Spares the start of a worker."""
-    monkeypatch.setattr(local, "run", lambda jobs, *_: map(work, jobs))
+    monkeypatch.setattr(
+        "cambium.experiments.sweeps.runner.run_locally", lambda jobs, *_: map(run_job, jobs)
+    )
 
 
 def states(done):
@@ -71,7 +72,7 @@ def test_cases_cross_the_grid_and_replace_what_they_name(file):
     settings.memory_size = 5
     grid.settings.lr = [0.1, 0.2]
     """
-    jobs = [job for each in Plan.read(file(BASE + text)).settings for job in each.jobs]
+    jobs = [job for each in SweepPlan.read(file(BASE + text)).points for job in each.jobs]
     found = [(j.values["method"], j.values.get("settings"), j.values["seed"]) for j in jobs]
     own = [("er", {"memory_size": 5, "lr": lr}) for lr in (0.1, 0.2)]
     assert found == [
@@ -185,8 +186,8 @@ def test_workers_encode_once_survive_a_death_and_the_dead_run_resumes(file, empt
     assert states(done) == ["finished", "finished", "failed"]
     results = [json.loads((run.folder / "results.json").read_text()) for run in done.runs[:2]]
     assert sorted(result["images_encoded"] for result in results) == [0, 50]
-    (job,) = Plan.read(Path("grid.toml")).settings[2].jobs
-    assert work(job).state == "finished"
+    (job,) = SweepPlan.read(Path("grid.toml")).points[2].jobs
+    assert run_job(job).state == "finished"
     assert Path("stages").read_text() == "01" + "1234"
 
 

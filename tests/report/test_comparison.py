@@ -15,9 +15,9 @@ from PIL import Image
 import cambium
 from cambium import CambiumError
 from cambium.data.view import PILOT_VIEW
-from cambium.report.comparison import accuracies, page, runs
-from cambium.report.comparison.grouping import comparisons
-from cambium.report.comparison.table import Table
+from cambium.report.comparison import figures, page, runs
+from cambium.report.comparison.runs import comparisons
+from cambium.report.comparison.table import ComparisonTable
 
 AWKWARD = ["<script>alert(1)</script>", "=1+1", r"$\frac$ & 50%_#", "_plain"]
 
@@ -48,8 +48,8 @@ def write(real, tmp_path):
 
 
 def tables(folder, baseline=None):
-    found = comparisons(runs.find([folder]))
-    return list(map(Table.of, found, page._baselines(found, baseline)))
+    found = comparisons(runs.find_results([folder]))
+    return list(map(ComparisonTable.of, found, page._baselines(found, baseline)))
 
 
 def column(table, heading):
@@ -84,7 +84,9 @@ def test_means_deviations_places_and_paired_differences(write):
 
 
 def test_the_curve_is_the_mean_and_its_band_one_deviation(write):
-    axes = accuracies.accuracy(comparisons(runs.find([write("a", [60, 70, 80])]))[0].rows).axes[0]
+    axes = figures.accuracy(
+        comparisons(runs.find_results([write("a", [60, 70, 80])]))[0].rows
+    ).axes[0]
     band = axes.collections[0].get_paths()[0].vertices
     assert axes.lines[0].get_xydata()[-1].tolist() == [4, 70]
     assert set(band[band[:, 0] == 4, 1]) == {60, 80}

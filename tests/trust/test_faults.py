@@ -17,8 +17,8 @@ from mishaps import command, fill_the_disk, kill, press_ctrl_c
 from PIL import Image
 
 import cambium
-from cambium.report.figures import FORMATS
 from cambium.store import versions
+from cambium.store.figures import FORMATS
 from cambium.store.files import is_hidden
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")

@@ -22,12 +22,12 @@ from cambium.data.named.mnist import _read_idx
 from cambium.data.reading import read
 from cambium.experiments import configs
 from cambium.experiments.results import Result
-from cambium.experiments.sweeps.plan import Plan
-from cambium.experiments.ultrametric import records
-from cambium.report import diagnosis, tables
+from cambium.experiments.sweeps.plan import SweepPlan
+from cambium.experiments.ultrametric import files
+from cambium.report import tables
 from cambium.report.comparison import page, runs
-from cambium.report.comparison.grouping import comparisons
-from cambium.report.comparison.table import Table
+from cambium.report.comparison.runs import comparisons
+from cambium.report.comparison.table import ComparisonTable
 
 EXAMPLES = int(os.environ.get("CAMBIUM_TEST_EXAMPLES", 60))
 ODD = [None, -1, "x", [], {}, [[1.5]], True]
@@ -65,7 +65,7 @@ READERS = {
     "sequence.npy": (array([0, 1, 1]), sequence),
     "recipe.toml": (RECIPE.encode(), config),
     "pilot.json": (json.dumps(PILOT).encode(), config),
-    "sweep.toml": (SWEEP.encode(), Plan.read),
+    "sweep.toml": (SWEEP.encode(), SweepPlan.read),
     "idx": (b"\0\0\x08\x01\0\0\0\x03abc", lambda path: _read_idx(path, (3,))),
     **{name: image(name) for name in ("PNG", "JPEG", "GIF", "TIFF", "WEBP", "BMP", "HEIF")},
 }
@@ -110,8 +110,8 @@ def test_odd_values_in_a_pilot_config(tmp_path):
 
 
 def compared(path, drawn=True):
-    for each in comparisons(runs.find([path])):
-        table = Table.of(each, each.rows[0])
+    for each in comparisons(runs.find_results([path])):
+        table = ComparisonTable.of(each, each.rows[0])
         table.markdown(), table.latex(), table.csv()
         for draw in page.FIGURES.values() if drawn else ():
             draw(each.rows)
@@ -121,7 +121,7 @@ def test_odd_values_in_a_runs_results(tmp_path):
     def read_all(path):
         compared(path, drawn="CAMBIUM_TEST_EXAMPLES" in os.environ)
         result = Result.read(path)
-        tables.title(result), diagnosis.table(result), diagnosis.summary(result)
+        tables.title(result), tables.diagnosis_table(result), tables.diagnosis_summary(result)
 
     data = {"data": digits(range(4), slice(5)), "test_every": 1}
     result = cambium.run(method="er", **data, **TINY)
@@ -142,4 +142,4 @@ def test_odd_values_in_an_agents_results(tmp_path):
 def test_odd_values_in_an_ultrametric_run(name, tmp_path):
     cambium.ultrametric(dataset="artificial", seqlength=100, nbrtest=2, blocksz=[1], out=tmp_path)
     path = next(Path(tmp_path).rglob(name))
-    assert refusals(path, json.loads(path.read_bytes()), lambda path: records.read(path.parent))
+    assert refusals(path, json.loads(path.read_bytes()), lambda path: files.read_run(path.parent))

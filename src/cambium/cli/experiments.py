@@ -39,7 +39,7 @@ def run(
 
     from cambium.engine import distributed
     from cambium.experiments.configs import one_per_seed
-    from cambium.experiments.run_folder import ONLINE_PLOT, PLOT
+    from cambium.experiments.run_dir import ACCURACY_PLOT, ONLINE_PLOT
     from cambium.experiments.runner import execute
     from cambium.report import plots, tables
 
@@ -54,11 +54,9 @@ def run(
             continue
         assert result.folder is not None
         results.append(result)
-        plots.save_accuracy_plot(result, result.folder / PLOT)
+        plots.save_accuracy_plot(result, result.folder / ACCURACY_PLOT)
         if result.challenge:
-            from cambium.report import online
-
-            online.save_plot(result, result.folder / ONLINE_PLOT)
+            plots.save_online_plot(result, result.folder / ONLINE_PLOT)
         if output is Format.JSON:
             print(result.to_json(indent=None))
         else:
@@ -75,16 +73,16 @@ def diagnose(
     """Show where and why a run lost accuracy."""
     from rich.console import Console
 
-    from cambium.experiments.results import Result
-    from cambium.experiments.run_folder import result_files
-    from cambium.report import diagnosis, tables
+    from cambium.experiments.results import Result, result_files
+    from cambium.report import plots, tables
 
     for result in map(Result.read, result_files(folder)):
         assert result.folder is not None
         print(tables.title(result), end="\n\n")
-        Console().print(diagnosis.table(result))
-        diagnosis.save_plot(result, result.folder / diagnosis.PLOT)
-        print(f"\n{diagnosis.summary(result)}\n\nPlot: {result.folder / diagnosis.PLOT}\n")
+        Console().print(tables.diagnosis_table(result))
+        plot = result.folder / plots.DIAGNOSIS_PLOT
+        plots.save_diagnosis_plot(result, plot)
+        print(f"\n{tables.diagnosis_summary(result)}\n\nPlot: {plot}\n")
 
 
 def _parse_seeds(seeds: list[str] | None) -> dict[str, list[str]]:
@@ -101,14 +99,14 @@ def sweep(
     dry_run: Annotated[bool, switch("--dry-run", "List the runs, and start none.")] = False,
 ) -> None:
     """Run a grid of experiments, skipping those that are finished."""
-    from cambium.experiments.sweeps.plan import Plan
+    from cambium.experiments.sweeps.plan import SweepPlan
     from cambium.progress import console
 
     options = flags.given(out=out, jobs=jobs)
     if dry_run:
-        plan = Plan.read(file, **options)
-        trials = [job for each in plan.settings for job in each.trials(plan.own.validation)]
-        runs = [job for each in plan.settings for job in each.jobs]
+        plan = SweepPlan.read(file, **options)
+        trials = [job for each in plan.points for job in each.trials(plan.options.validation)]
+        runs = [job for each in plan.points for job in each.jobs]
         for job in trials + runs:
             print(printable(f"{job.folder}  {_listed(job.shown)}"))
         first = f", after {counted(len(trials), 'trial')} to choose from" if trials else ""
@@ -164,23 +162,23 @@ def rl(
     """Run an agent through a sequence of changing environments."""
     from rich.console import Console
 
-    from cambium.experiments.rl.folder import PLOT, require_own_files
+    from cambium.experiments.rl.results import REWARD_PLOT, AgentDir
     from cambium.experiments.rl.runner import execute, runs_of
-    from cambium.report import rewards
+    from cambium.report import plots, tables
 
     runs = runs_of(config, options | _parse_seeds(seed))
     for out in filter(None, (each.out for each in runs)):
-        require_own_files(out)
+        AgentDir(out).require_own_files()
     for each in runs:
         result = execute(each, RUNS_FOLDER)
         assert result.folder is not None
-        rewards.save_plot(result, result.folder / PLOT)
+        plots.save_reward_plot(result, result.folder / REWARD_PLOT)
         if output is Format.JSON:
             print(result.model_dump_json())
         else:
-            print(rewards.title(result), end="\n\n")
-            Console().print(rewards.table(result))
-            print(f"\n{rewards.summary(result)}\n\nResults, plot and agent: {result.folder}\n")
+            print(tables.agent_title(result), end="\n\n")
+            Console().print(tables.reward_table(result))
+            print(f"\n{tables.agent_summary(result)}\n\nResults, plot and agent: {result.folder}\n")
 
 
 def challenge(

@@ -88,7 +88,8 @@ def evaluate(
     from cambium.report import service
 
     if plot and not no_plot:
-        from cambium.report import figures, plots
+        from cambium.report import plots
+        from cambium.store import figures
 
         figures.require_plot_name(plot)
         if os.path.lexists(plot) and not overwrite:

@@ -1,4 +1,7 @@
-"""`cambium ultrametric`. Its authors' flags take lists and may be shortened, hence argparse."""
+"""The command of the ultrametric benchmark.
+
+Its authors' flags take lists and may be shortened, so they are parsed by argparse.
+"""
 
 import argparse
 from typing import Any, Literal, get_args, get_origin
@@ -31,7 +34,7 @@ def ultrametric(context: Context) -> None:
     from rich.console import Console
 
     from cambium.errors import counted
-    from cambium.report.ultrametric import table
+    from cambium.report.tables import profile_table
 
     if "plot" in options:
         reports = cambium.plot_ultrametric(options.pop("plot"), **options)
@@ -41,13 +44,14 @@ def ultrametric(context: Context) -> None:
         for profile in report.profiles:
             repeats = counted(len(profile.runs), "repeat")
             print(f"{profile.stream}, {repeats} in {profile.runs[0].path.parent}\n")
-            Console().print(table(profile))
+            Console().print(profile_table(profile))
             print()
         print(f"Plots and scores: {report.folder}")
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    from cambium.experiments.ultrametric.options import Options
+    """Return the parsers of Cambium's own flags and of the authors', made from the options."""
+    from cambium.experiments.ultrametric.options import UltrametricOptions
 
     common: dict[str, Any] = {"prog": "cambium ultrametric", "argument_default": argparse.SUPPRESS}
     common |= {"usage": "%(prog)s [flags]", "description": ultrametric.__doc__}
@@ -55,7 +59,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     authors = argparse.ArgumentParser(add_help=False, **common)
     added.add_argument("--plot", metavar="DIR", help="Only plot the runs below this folder.")
     added.add_argument("--no-progress", dest="progress", action="store_false", help="Be quiet.")
-    for name, field in Options.model_fields.items():
+    for name, field in UltrametricOptions.model_fields.items():
         if name == "progress":
             continue
         spellings = SPELLINGS.get(name, [f"--{name}"])
@@ -76,7 +80,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
 
 
 def _form(name: str, field: Any) -> dict[str, Any]:
-    """How a field is typed. Its value is checked with the others'."""
+    """Return how a field is typed as a flag. Its value is checked with the others'."""
     if name == "settings":
         return {"action": "append", "metavar": "KEY=VALUE"}
     if field.default is False:

@@ -33,8 +33,8 @@ from cambium.experiments.evaluation import (
     prompt_usage,
 )
 from cambium.experiments.options import RunOptions
-from cambium.experiments.results import Online, Result, StageResult
-from cambium.experiments.run_folder import BOARD, MODEL, RunFolder
+from cambium.experiments.results import OnlineScores, Result, StageResult
+from cambium.experiments.run_dir import BOARD, MODEL, BenchmarkDir
 from cambium.experiments.scenarios import build_scenario
 from cambium.methods import registry
 from cambium.methods.base import Method
@@ -81,7 +81,7 @@ class Benchmark:
             "machine": machine.describe(engine),
         }
 
-    def run(self, folder: RunFolder | None) -> Result:
+    def run(self, folder: BenchmarkDir | None) -> Result:
         """Run the stages that the folder's checkpoint lacks, and write the results there."""
         stages = self._resume(folder) if folder else []
         distributed.all_gather(None)  # all have read the checkpoint before the first replaces it
@@ -133,14 +133,16 @@ class Benchmark:
                 for encoder in encoders:
                     engine.features(images.with_view(engine.view), encoder)
 
-    def _resume(self, folder: RunFolder) -> list[StageResult]:
+    def _resume(self, folder: BenchmarkDir) -> list[StageResult]:
         stages = folder.stages_done()
         if stages:
             self.model = reopen(folder.checkpoint / MODEL, self.model)
             log.warning("Resuming after stage %d of %d.", len(stages), len(self.scenario.totals))
         return stages
 
-    def _run_stages(self, stages: list[StageResult], written: RunFolder | None) -> StageEvaluation:
+    def _run_stages(
+        self, stages: list[StageResult], written: BenchmarkDir | None
+    ) -> StageEvaluation:
         """Append the result of each remaining stage to `stages`, and return the last test."""
         model, scenario = self.model, self.scenario
         transfer = ForwardTransfer(model, scenario)
@@ -224,7 +226,7 @@ class Benchmark:
         images: ImageSet,
         evaluator: PeriodicEvaluator,
         loggers: Sequence[Callback],
-    ) -> Online | None:
+    ) -> OnlineScores | None:
         """Give the model one stage, whole or as a stream. Return its online scores, if asked."""
         model, boundaries = self.model, self.options.boundaries
         whole_stage = not boundaries or (

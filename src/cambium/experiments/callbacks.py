@@ -17,7 +17,7 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Callback
 from cambium.errors import needs_extra
 from cambium.experiments.evaluation import head_outputs, output_count
-from cambium.experiments.results import Online, Probe, StageResult
+from cambium.experiments.results import OnlineScores, Probe, StageResult
 from cambium.experiments.scenarios import Scenario
 from cambium.methods.base import NamedScores, Scores
 from cambium.model.model import Model
@@ -81,11 +81,13 @@ class OnlineScorer(Callback):
             title = name if phase == self._first_phase else f"{name} ({phase})"
             self._losses[title].append(value)
 
-    def result(self) -> Online:
+    def result(self) -> OnlineScores:
         """Return the stage's online accuracy, and the curves of accuracy and losses."""
         hits = np.concatenate(self._hits)
         losses = {name: _thinned(torch.stack(v).cpu().numpy()) for name, v in self._losses.items()}
-        return Online(accuracy=metrics.percent(hits), curve=_thinned(100 * hits), losses=losses)
+        return OnlineScores(
+            accuracy=metrics.percent(hits), curve=_thinned(100 * hits), losses=losses
+        )
 
     def _scores(self, batch: Batch) -> Tensor:
         model = self.model

@@ -1,4 +1,4 @@
-"""Config files, ours in TOML and PILOT's in JSON, and how flags override them."""
+"""Config files, in Cambium's TOML or PILOT's JSON, and how options override them."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from cambium.experiments.options import RunOptions
 from cambium.settings import Settings
 from cambium.store.documents import read_bytes
 
-Options = TypeVar("Options", bound=Settings)
+OptionsT = TypeVar("OptionsT", bound=Settings)
 
 MOST_EXTENDED = 8
 TABLES = ("settings", "view", "ppo")
@@ -31,6 +31,7 @@ ALTERNATIVES = (
 def one_per_seed(
     config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]
 ) -> list[RunOptions]:
+    """Return the checked options of a benchmark run for each seed."""
     values = merged(config, overrides)
     if isinstance(values.get("backbone"), os.PathLike):
         values["backbone"] = os.fspath(values["backbone"])
@@ -38,26 +39,27 @@ def one_per_seed(
 
 
 def merged(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`overrides` take precedence over the config."""
+    """Return a config's values with the overrides applied."""
     return over(_read(Path(config), overrides) if config else {}, overrides)
 
 
-def for_each_seed(kind: type[Options], values: dict[str, Any]) -> list[Options]:
-    """`seed` may be a list."""
+def for_each_seed(options_class: type[OptionsT], values: dict[str, Any]) -> list[OptionsT]:
+    """Return checked options for each seed, where `seed` may be a list."""
     seed = values.get("seed", defaults.SEED)
     seeds = list(seed) if isinstance(seed, list | tuple | range) else [seed]
-    runs = [kind.parse(values | {"seed": each}, "A run") for each in seeds]
+    runs = [options_class.parse(values | {"seed": each}, "A run") for each in seeds]
     if not runs or len({dict(run)["seed"] for run in runs}) < len(runs):
         raise CambiumError(f"Give one or more different seeds, not {seeds}.")
     return runs
 
 
 def over(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    both = _overridden(values, overrides)
+    """Apply overrides. Tables such as `settings` are merged key by key."""
+    combined = _overridden(values, overrides)
     for table in TABLES:
         if isinstance(values.get(table), dict) and isinstance(overrides.get(table), Mapping):
-            both[table] = _overridden(values[table], overrides[table])
-    return both
+            combined[table] = _overridden(values[table], overrides[table])
+    return combined
 
 
 def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,15 +70,17 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file or a shipped recipe."""
     text = recipes.read(path)
-    with _naming(path):
+    with _errors_naming(path):
         return tomllib.loads(text)
 
 
 def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
+    """Read a config, with any that it extends."""
     if path.suffix.lower() == ".json":
         content = read_bytes(recipes.locate(path), *recipes.LIMIT)
-        with _naming(path):
+        with _errors_naming(path):
             values = json.loads(content, object_pairs_hook=_without_repeats)
             if not isinstance(values, dict):
                 raise CambiumError("A PILOT config is one JSON object.")
@@ -84,7 +88,7 @@ def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str,
     values = read_toml(path)
     if (base := values.pop("extends", None)) is None:
         return values
-    with _naming(path):
+    with _errors_naming(path):
         if depth == MOST_EXTENDED:
             raise CambiumError("`extends` leads round in a circle, or through too many files.")
         beside = recipes.locate(path).parent / str(base)
@@ -93,7 +97,8 @@ def _read(path: Path, overrides: Mapping[str, Any], depth: int = 0) -> dict[str,
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Put the file's name into any error about its content."""
     try:
         yield
     except UnicodeDecodeError:
@@ -103,6 +108,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a key that has two different values."""
     values = dict(pairs)
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1 and any(k == key and value != values[key] for k, value in pairs):

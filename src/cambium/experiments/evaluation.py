@@ -16,7 +16,7 @@ from cambium.data.images import ImageSet
 from cambium.data.stage import Layout
 from cambium.experiments.scenarios import Scenario
 from cambium.methods.base import Method, NamedScores, Scores
-from cambium.metrics import Answers, Evaluation, Percent
+from cambium.metrics import Accuracies, Answers, Percent
 from cambium.model.calibration import Calibration
 from cambium.model.model import Model
 
@@ -56,7 +56,7 @@ class HasPrompts(Protocol):
 class StageEvaluation:
     """The outcome of the test after a stage."""
 
-    evaluation: Evaluation
+    evaluation: Accuracies
     other_heads: dict[str, Percent]
     predicted: np.ndarray
     confidences: np.ndarray

@@ -108,10 +108,6 @@ class RunOptions(ReadOptions, ModelOptions):
             raise ValueError("blur applies to blurred boundaries")
         return self
 
-    @model_validator(mode="after")
-    def _reading_fits_the_domains(self) -> Self:
-        return self
-
     @property
     def reads_domains(self) -> bool:
         """Whether the data has a folder for each domain."""

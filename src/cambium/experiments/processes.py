@@ -1,4 +1,4 @@
-"""Starting the other processes of a run on several devices."""
+"""The processes of a run on several devices."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from cambium.workers import workers
 
 @contextmanager
 def on_devices(device: str, job: Callable[[], object]) -> Iterator[None]:
-    """Joins the processes that torchrun has started, or starts `job` for each further device."""
+    """Join the processes that torchrun has started, or start `job` for each further device."""
     devices = listed_devices(device)
     with ExitStack() as stack:
         if distributed.group.size == 1 and distributed.under_torchrun():
@@ -35,12 +35,13 @@ def on_devices(device: str, job: Callable[[], object]) -> Iterator[None]:
                 if error := loaded.exception():
                     raise CambiumError(f"The run cannot be sent to another process: {error}")
             for rank, other in enumerate(others, 1):
-                other.submit(_follow, job, address, rank, len(devices))
+                other.submit(_run_as_rank, job, address, rank, len(devices))
             stack.enter_context(distributed.process_group(address, 0, len(devices)))
         yield
 
 
-def _follow(job: Callable[[], object], address: str, rank: int, size: int) -> None:
+def _run_as_rank(job: Callable[[], object], address: str, rank: int, size: int) -> None:
+    """Run the job in a further process, as one member of the group."""
     with distributed.process_group(address, rank, size):
         try:
             job()

@@ -12,19 +12,21 @@ FOLDER = next(filter(Path.is_dir, [_PACKAGE / "recipes"]), _PACKAGE.parents[1] /
 
 
 def available() -> list[str]:
-    """As `--config` takes them, in any working directory."""
+    """Return the recipes' names as a config takes them, in any working directory."""
     return sorted(path.relative_to(FOLDER.parent).as_posix() for path in FOLDER.rglob("*.toml"))
 
 
 def read(path: Path) -> str:
+    """Return the text of a config file or a shipped recipe."""
     return read_text(locate(path), *LIMIT)
 
 
 def locate(path: Path) -> Path:
-    """The file itself if it exists, or else the shipped recipe of that name."""
+    """Return the file itself if it exists, or else the shipped recipe of that name."""
     if path.exists():
         return path
-    names, wanted = available(), path.as_posix().removeprefix("recipes/").removesuffix(".toml")
+    names = available()
+    wanted = path.as_posix().removeprefix("recipes/").removesuffix(".toml")
     if f"recipes/{wanted}.toml" in names and path.parts[0] == "recipes":
         return FOLDER / f"{wanted}.toml"
     hint = suggestion(f"recipes/{wanted}.toml", names, cutoff=0.85)

@@ -20,14 +20,8 @@ from cambium.experiments.configs import one_per_seed
 from cambium.experiments.evaluation import evaluate_stage
 from cambium.experiments.options import RunOptions
 from cambium.experiments.processes import on_devices
-from cambium.experiments.results import Baseline, Result, Summary
-from cambium.experiments.run_folder import (
-    RESULTS,
-    RunFolder,
-    identity,
-    is_finished,
-    require_own_files,
-)
+from cambium.experiments.results import RESULTS, Baseline, Result, Summary
+from cambium.experiments.run_dir import BenchmarkDir
 from cambium.methods import registry
 from cambium.methods.network import NetMethod
 from cambium.model.model import Model
@@ -133,19 +127,20 @@ def _execute(
         model = Model(method_class, **options.for_model())
         data = data or benchmark_data.prepare(listed(), options, model.engine.validator)
         benchmark = Benchmark(options, model, data, started)
-        if len(set(distributed.all_gather(identity(benchmark.settings)))) > 1:
+        identity = BenchmarkDir.identity_of(benchmark.settings)
+        if len(set(distributed.all_gather(identity))) > 1:
             raise CambiumError(
                 "The processes of this run have different settings, data or weights."
             )
         if out is None and default_parent:
-            out = default_parent / _folder_name(benchmark.settings, seeds)
+            out = default_parent / _folder_name(benchmark.settings, identity, seeds)
         folder = earlier = None
         if out:
-            folder = RunFolder(inside(out, subfolder), benchmark.settings)
+            folder = BenchmarkDir(inside(out, subfolder), identity)
             kept = distributed.on_main_process(
                 partial(_folders_to_keep, out, subfolders, options.overwrite)
             )
-            earlier = folder.finished() if subfolder in kept else None
+            earlier = folder.earlier_result() if subfolder in kept else None
         yield earlier or _run_in(folder, benchmark, options, data, subfolder, locks)
         if subfolder != subfolders[-1]:
             del model, benchmark
@@ -155,16 +150,16 @@ def _execute(
 
 def _folders_to_keep(out: Path, subfolders: list[str], overwrite: bool) -> list[str]:
     """Return the finished seeds of an unfinished command, and check the others' folders."""
-    finished = [name for name in subfolders if is_finished(out / name)]
+    finished = [name for name in subfolders if BenchmarkDir(out / name).is_finished()]
     kept = [] if overwrite or finished == subfolders else finished
     for name in subfolders:
         if name not in kept:
-            require_own_files(inside(out, name))
+            BenchmarkDir(inside(out, name)).require_own_files()
     return kept
 
 
 def _run_in(
-    folder: RunFolder | None,
+    folder: BenchmarkDir | None,
     benchmark: Benchmark,
     options: RunOptions,
     data: BenchmarkData,
@@ -175,8 +170,8 @@ def _run_in(
     # A run that was stopped during its baseline has written everything else.
     written = None
     if folder and not options.overwrite:
-        written = distributed.on_main_process(folder.finished_but_for_baseline)
-    with folder.claimed(options.overwrite) if folder else nullcontext():
+        written = distributed.on_main_process(folder.result_without_baseline)
+    with folder.running(options.overwrite) if folder else nullcontext():
         if locks:
             benchmark.encode_in_turn(locks)
         if options.reference:
@@ -218,7 +213,7 @@ def _frozen_baseline(benchmark: Benchmark) -> Baseline:
 
 def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkData) -> Result:
     """Return the joint run in `path`. If there is none, make it, training as the method does."""
-    if not distributed.on_main_process(partial(is_finished, path)):
+    if not distributed.on_main_process(BenchmarkDir(path).is_finished):
         given = run.settings["hyperparameters"]
         shared = {name: given[name] for name in NetMethod.Settings.model_fields if name in given}
         if options.scenario == "class" and shared.get("softmax") == "current":
@@ -227,8 +222,8 @@ def _reference(path: Path, run: Benchmark, options: RunOptions, data: BenchmarkD
         log.warning("Running %s in %s first, as the reference.", REFERENCE, path)
         whole = options.model_copy(update={"boundaries": None, "blur": None, "test_every": None})
         joint = Benchmark(whole, model, data, time.perf_counter())
-        folder = RunFolder(path, joint.settings)
-        with folder.claimed(overwrite=False):
+        folder = BenchmarkDir(path, BenchmarkDir.identity_of(joint.settings))
+        with folder.running(overwrite=False):
             joint.run(folder)
     reference = Result.read(path / RESULTS)
     theirs = _protocol(reference.settings)
@@ -252,6 +247,6 @@ def _protocol(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _folder_name(settings: dict[str, Any], seeds: list[int]) -> str:
+def _folder_name(settings: dict[str, Any], identity: str, seeds: list[int]) -> str:
     data = re.sub(r"[^\w-]+", "-", Path(settings["data"]["name"]).stem)
-    return f"{settings['method']}-{data}-{fingerprints.of_json([identity(settings), seeds])[:8]}"
+    return f"{settings['method']}-{data}-{fingerprints.of_json([identity, seeds])[:8]}"

@@ -91,14 +91,14 @@ class Scenario:
 
     def summary(
         self, answers: metrics.Answers, rows: np.ndarray, stage: int, scored: int
-    ) -> metrics.Evaluation:
+    ) -> metrics.Accuracies:
         """Return the metrics of the answers for the test images at `rows`."""
         domains = self.test_stages[rows] if self.domains else None
         classes = self.width(stage, scored)
         totals = self.totals[: stage + 1]
         return metrics.evaluate(answers, self.test.labels[rows], classes, totals, domains)
 
-    def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Evaluation:
+    def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Accuracies:
         """Return the metrics of the scores for the test images at `rows`."""
         return self.summary(self.answers(scores, rows, stage), rows, stage, scores.shape[1])
 

@@ -1,4 +1,4 @@
-"""A classifier in service, for the terminal."""
+"""The text that the commands on a saved model print: updates, predictions and evaluations."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ OUTDATED = ", older than the last change"
 
 
 def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
-    """Never wrapped or shortened, so that a path can be copied. `right` aligns columns so."""
+    """Align rows, never wrapping them, so that a path can be copied. `right` lists columns."""
     cells = [[printable(str(cell).replace("\n", r"\n")) for cell in row] for row in rows]
-    widths, right = [max(map(cell_len, column)) for column in zip(*cells, strict=True)], set(right)
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    right = set(right)
 
     def padded(column: int, cell: str) -> str:
         gap = " " * (widths[column] - cell_len(cell))
@@ -37,6 +38,7 @@ def columns(rows: Sequence[Sequence[object]], right: Iterable[int] = ()) -> str:
 
 
 def update_report(report: UpdateReport) -> str:
+    """Describe what an update changed, and how well each class is known."""
     rows = [("Class", "Photos", "Recall (95% interval)", "Confused with", "")]
     parts = [
         _changes(report.update),
@@ -49,6 +51,8 @@ def update_report(report: UpdateReport) -> str:
 
 
 def predictions_table(predictions: Sequence[Prediction]) -> str:
+    """Return a table with a row for each image."""
+
     def others(p: Prediction) -> str:
         return ", ".join(f"{name} {share:.1%}" for name, share in p.top[p.label is not None :])
 
@@ -64,6 +68,8 @@ def predictions_table(predictions: Sequence[Prediction]) -> str:
 
 
 def predictions_json(predictions: Sequence[Prediction], ranked: bool) -> str:
+    """Return a line of JSON for each image; `ranked` adds its best classes."""
+
     def line(p: Prediction) -> str:
         top = {"top": [{"label": name, "confidence": share} for name, share in p.top]}
         answer = {
@@ -78,6 +84,7 @@ def predictions_json(predictions: Sequence[Prediction], ranked: bool) -> str:
 
 
 def predictions_csv(predictions: Sequence[Prediction], ranked: bool) -> str:
+    """Return a CSV row for each image; `ranked` adds its best classes."""
     ranks = len(predictions[0].top) if ranked else 0
     heading = ["path", "label", "confidence"]
     heading += [f"{name}_{rank + 1}" for rank in range(ranks) for name in heading[1:]]
@@ -90,23 +97,32 @@ def predictions_csv(predictions: Sequence[Prediction], ranked: bool) -> str:
     return as_csv([[*heading, "unknown"], *map(row, predictions)]).removesuffix("\n")
 
 
-def evaluation_report(found: Evaluation) -> str:
+def evaluation_report(evaluation: Evaluation) -> str:
+    """Return the accuracy of each class, and the overall figures."""
     rows = [
-        (name, found.photos[name], f"{accuracy:.1f}%", _counts(found.confusions.get(name, {})))
-        for name, accuracy in found.per_class.items()
+        (
+            name,
+            evaluation.photos[name],
+            f"{accuracy:.1f}%",
+            _counts(evaluation.confusions.get(name, {})),
+        )
+        for name, accuracy in evaluation.per_class.items()
     ]
     figures = {
-        "Accuracy": found.accuracy,
-        "Calibration error": found.calibration_error,
-        "False rejections": found.false_rejections,
-        "False acceptances": found.false_acceptances,
+        "Accuracy": evaluation.accuracy,
+        "Calibration error": evaluation.calibration_error,
+        "False rejections": evaluation.false_rejections,
+        "False acceptances": evaluation.false_acceptances,
     }
     totals = [(name, f"{value:.1f}%") for name, value in figures.items() if value is not None]
     table = columns([("Class", "Photos", "Accuracy", "Confused with"), *rows], right=[1, 2])
-    return "\n\n".join([table] * bool(rows) + [columns(totals, right=[1])])
+    summary = columns(totals, right=[1])
+    return f"{table}\n\n{summary}" if rows else summary
 
 
 def history_table(entries: Sequence[HistoryEntry]) -> str:
+    """Return a table of a model's versions."""
+
     def row(entry: HistoryEntry) -> tuple[object, ...]:
         if entry.time is None:
             return entry.version, "", "", "", entry.note
@@ -118,7 +134,9 @@ def history_table(entries: Sequence[HistoryEntry]) -> str:
 
 
 def info_report(info: dict[str, Any]) -> str:
-    view, settings = info["view"], ", ".join(f"{k}={v}" for k, v in info["settings"].items())
+    """Describe a model and list its classes."""
+    view = info["view"]
+    settings = ", ".join(f"{k}={v}" for k, v in info["settings"].items())
     place = "inside the model" if info["self_contained"] else "from the hub"
     whole = view["squash"] and view["size"] == view["resize"]
     lines = {
@@ -141,32 +159,32 @@ def info_report(info: dict[str, Any]) -> str:
 
 def _changes(update: Update) -> str:
     fresh = update.images - sum(move.photos for move in update.relabelled)
-    known = f" Already learnt: {counted(update.already_learnt, 'photo')}." * bool(
-        update.already_learnt
-    )
-    new = f"New: {counted(fresh, 'photo')}, {counted(len(update.new_classes), 'class')}."
-    return "\n".join(
-        [
-            (new if update.images else "Nothing new to learn.") + known,
-            *(
-                f"Relabelled {counted(m.photos, 'photo')} from {m.old!r} to {m.new!r}."
-                for m in update.relabelled
-            ),
-            *(f"{name!r} has no photos left, and is no longer a class." for name in update.emptied),
-            *[f"Skipped {counted(len(update.skipped), 'unreadable file')}."] * bool(update.skipped),
-            *update.notes,
-        ]
-    )
+    first = "Nothing new to learn."
+    if update.images:
+        first = f"New: {counted(fresh, 'photo')}, {counted(len(update.new_classes), 'class')}."
+    if update.already_learnt:
+        first += f" Already learnt: {counted(update.already_learnt, 'photo')}."
+    lines = [first]
+    for move in update.relabelled:
+        lines.append(
+            f"Relabelled {counted(move.photos, 'photo')} from {move.old!r} to {move.new!r}."
+        )
+    lines += [f"{name!r} has no photos left, and is no longer a class." for name in update.emptied]
+    if update.skipped:
+        lines.append(f"Skipped {counted(len(update.skipped), 'unreadable file')}.")
+    return "\n".join([*lines, *update.notes])
 
 
-def _class_row(found: ClassReport) -> tuple[str, ...]:
-    recall = found.recall
+def _class_row(report: ClassReport) -> tuple[str, ...]:
+    recall = report.recall
     return (
-        found.name + " (new)" * found.is_new,
-        str(found.photos) if found.added == found.photos else f"{found.photos} (+{found.added})",
+        f"{report.name} (new)" if report.is_new else report.name,
+        str(report.photos)
+        if report.added == report.photos
+        else f"{report.photos} (+{report.added})",
         f"{recall.value:3.0f}% ({recall.low:.0f}-{recall.high:.0f})" if recall else "not estimated",
-        _counts(found.confused_with),
-        "needs more photos" if found.needs_more_photos else "",
+        _counts(report.confused_with),
+        "needs more photos" if report.needs_more_photos else "",
     )
 
 
@@ -175,10 +193,11 @@ def _effect(effect: Effect) -> str:
     if effect.classes < effect.untouched:
         which = f"The {effect.classes} old classes most at risk, of {effect.untouched}"
     harmed = ", ".join(f"{name} (-{points:.0f})" for name, points in effect.harmed.items())
-    return (
+    line = (
         f"{which}: {effect.before:.1f}% before, {effect.after:.1f}% after, cross-validated on "
-        f"{effect.photos} photos." + f"\nLosing most points: {harmed}." * bool(harmed)
+        f"{effect.photos} photos."
     )
+    return f"{line}\nLosing most points: {harmed}." if harmed else line
 
 
 def _check(check: Check) -> str:

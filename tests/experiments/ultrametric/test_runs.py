@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 import cambium
 from cambium import CambiumError
-from cambium.experiments.ultrametric import records, runner, scores, training
-from cambium.experiments.ultrametric.options import Options
-from cambium.experiments.ultrametric.protocol import Replica
-from cambium.experiments.ultrametric.setup import Setup
-from cambium.experiments.ultrametric.stack import Stack
+from cambium.experiments.ultrametric import files, runner, scores, training
+from cambium.experiments.ultrametric.options import UltrametricOptions
+from cambium.experiments.ultrametric.runner import Repeat
+from cambium.experiments.ultrametric.streams import Replica
+from cambium.experiments.ultrametric.training import Stack
 
 SMALL = {"dataset": "artificial", "data_tree_depth": 2, "data_seq_size": 30, "data_flips_rate": 0.1}
 SMALL |= {"seqlength": 750, "nbrtest": 6, "blocksz": [1, 100], "progress": False}
@@ -24,7 +24,7 @@ FLAGS = "--dataset artificial --data_tree_depth 2 --seqlength 600 --nbrtest 4 --
 
 
 def run(out, **options):
-    return records.read(runner.run(Options(**SMALL | options, out=out))[0])
+    return files.read_run(runner.run(UltrametricOptions(**SMALL | options, out=out))[0])
 
 
 def assert_same_curves(found, expected):
@@ -35,7 +35,7 @@ def assert_same_curves(found, expected):
 
 def test_a_run_equals_the_protocol_carried_out_by_hand(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "CPU_WEIGHTS", 3000)  # several stacks
-    found, setup = run(tmp_path), Setup(Options(**SMALL))
+    found, setup = run(tmp_path), Repeat(UltrametricOptions(**SMALL))
     x, test = (
         torch.tensor(setup.examples.drawn[s]).flatten(0, 1) * 2.0 - 1 for s in ("train", "test")
     )
@@ -115,9 +115,11 @@ def test_added_block_sizes_reuse_the_data_and_the_first_weights(tmp_path, monkey
         "cambium.engine.randomness.torch_seeded", lambda *_: torch.random.fork_rng([])
     )
     more = {"use_orig": str(first.path.relative_to(tmp_path / "b")), "out": tmp_path / "b"}
-    assert_same_curves(records.read(runner.run(Options(blocksz=[100], **more))[0]), whole)
+    assert_same_curves(
+        files.read_run(runner.run(UltrametricOptions(blocksz=[100], **more))[0]), whole
+    )
     with pytest.raises(CambiumError, match=r"another lr \(0.01\)"):
-        runner.run(Options(lr=0.5, **more))
+        runner.run(UltrametricOptions(lr=0.5, **more))
 
 
 @pytest.mark.parametrize("stop", [20, 60, 130])
@@ -191,7 +193,7 @@ def test_own_folders_are_the_tree_and_own_labels_the_stream(tmp_path):
 
 def test_the_scores_follow_their_definitions(tmp_path):
     accuracy = {0: np.array([10, 20, 60, 90, 100.0]), 1: np.array([10, 40, 90, 100, 100.0])}
-    record = records.Record(tmp_path, {}, "", "", "", 2, np.arange(5) * 100, accuracy)
+    record = files.StoredRun(tmp_path, {}, "", "", "", 2, np.arange(5) * 100, accuracy)
     np.save(tmp_path / "labels.npy", np.arange(401) >= 100)
     # g = 10, 25, 20, 5; the second label first comes in the second stride.
     expected = {"gap": 15, "total": 6000, "mean": 15, "aligned-total": 2500, "aligned-mean": 12.5}
@@ -203,7 +205,8 @@ def test_the_scores_follow_their_definitions(tmp_path):
 
 def test_the_steepness_of_a_known_sigmoid():
     values = {
-        b: scores.Value(7 / (1 + np.exp(-3 * (np.log10(b) - 3))), 0, 1) for b in 4 ** np.arange(9)
+        b: scores.ScoreEstimate(7 / (1 + np.exp(-3 * (np.log10(b) - 3))), 0, 1)
+        for b in 4 ** np.arange(9)
     }
     assert scores.Profile([], [], {"gap": values}).inverse_steepness("gap") == pytest.approx(
         1000 * np.log(10) / 3, rel=0.01

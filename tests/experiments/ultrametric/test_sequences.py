@@ -4,15 +4,19 @@ import pytest
 from cambium import CambiumError
 from cambium.data.label_sequences import read_label_sequence
 from cambium.experiments.ultrametric import examples
-from cambium.experiments.ultrametric.options import Options
-from cambium.experiments.ultrametric.protocol import Protocol, Replica
-from cambium.experiments.ultrametric.sequences import autocorrelation, generate
-from cambium.experiments.ultrametric.trees import Tree
+from cambium.experiments.ultrametric.options import UltrametricOptions
+from cambium.experiments.ultrametric.streams import (
+    Replica,
+    ShuffleProtocol,
+    Tree,
+    autocorrelation,
+    generate_labels,
+)
 
 
 def labels_of(depth=3, branching=2, **options):
-    options = Options(**{"nbrtest": 1} | options)
-    return generate(options, Tree.regular(depth, branching), np.random.default_rng(0))
+    options = UltrametricOptions(**{"nbrtest": 1} | options)
+    return generate_labels(options, Tree.regular(depth, branching), np.random.default_rng(0))
 
 
 def jumps(depth, temperature):
@@ -99,7 +103,9 @@ def test_an_uneven_tree_jumps_only_where_there_are_leaves():
 
 
 def test_artificial_examples_descend_the_tree():
-    options = Options(dataset="artificial", data_flips_rate=0.1, shuffle_classes=False, branching=3)
+    options = UltrametricOptions(
+        dataset="artificial", data_flips_rate=0.1, shuffle_classes=False, branching=3
+    )
     drawn = examples.load(options).drawn
     assert ((drawn["level3"] != drawn["level2"].repeat(3, 0)).sum(1) == 20).all()
     assert set((drawn["train"] != drawn["level3"][:, None]).sum(2).ravel()) == {1, 3}
@@ -109,9 +115,12 @@ def test_artificial_examples_descend_the_tree():
 @pytest.mark.parametrize("seed", range(8))
 def test_every_shuffled_prefix_keeps_its_examples_in_whole_blocks(seed):
     rng = np.random.default_rng(seed)
-    options, block = Options(seqlength=500, nbrtest=7, seed=seed), int(rng.integers(1, 90))
+    options, block = (
+        UltrametricOptions(seqlength=500, nbrtest=7, seed=seed),
+        int(rng.integers(1, 90)),
+    )
     labels, classes = rng.integers(4, size=501), rng.permutation(np.arange(800) % 4)
-    protocol = Protocol(options, labels, classes)
+    protocol = ShuffleProtocol(options, labels, classes)
     assert np.array_equal(classes[protocol.examples], labels)
     for strides in range(1, 8):
         shuffled = protocol.stream(Replica(block, strides))
@@ -125,8 +134,8 @@ def test_every_shuffled_prefix_keeps_its_examples_in_whole_blocks(seed):
 def test_replay_draws_evenly_from_the_past_across_evaluations():
     replayed = []
     for seed in range(300):
-        options = Options(seqlength=100, nbrtest=5, memory_sz=6, batch_sz=8, seed=seed)
-        batches = Protocol(options, np.zeros(101, int), np.zeros(1, int)).batches(4)
+        options = UltrametricOptions(seqlength=100, nbrtest=5, memory_sz=6, batch_sz=8, seed=seed)
+        batches = ShuffleProtocol(options, np.zeros(101, int), np.zeros(1, int)).batches(4)
         assert [len(batch) for batch in batches] == [16, 16, 8]
         replayed.append(batches[0][8:])
     assert max(len(set(batch)) for batch in replayed) <= 6

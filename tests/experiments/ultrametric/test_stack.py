@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from cambium.experiments.ultrametric import stacked_nets
-from cambium.experiments.ultrametric.options import Options
-from cambium.experiments.ultrametric.stack import Stack
+from cambium.experiments.ultrametric import training
+from cambium.experiments.ultrametric.options import UltrametricOptions
+from cambium.experiments.ultrametric.training import Stack
 
 OPTIMISERS = {
     "sgd": lambda p: torch.optim.SGD(p, 0.01, momentum=0.5),
@@ -71,8 +71,11 @@ def as_module(net, options):
     ],
 )
 def test_stacked_replicas_equal_one_at_a_time(shape, options):
-    options, lengths = Options(**options), (2, 1) if "resnettype" in options else (6, 4, 2)
-    net = stacked_nets.create(options, torch.Size(shape), 4)
+    options, lengths = (
+        UltrametricOptions(**options),
+        (2, 1) if "resnettype" in options else (6, 4, 2),
+    )
+    net = training.create_net(options, torch.Size(shape), 4)
     net.module.double()
     xs = torch.randn(lengths[0], len(lengths), 3, *shape, dtype=torch.float64)
     ys, test = torch.randint(4, xs.shape[:3]), torch.randn(5, *shape, dtype=torch.float64)

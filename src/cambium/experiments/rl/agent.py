@@ -41,8 +41,11 @@ FORMAT = 1
 TEST_ENVIRONMENTS = 16
 
 
-class Learning(Settings):
-    """PPO's, by Stable-Baselines3's names. Several environments and larger batches save time."""
+class PPOSettings(Settings):
+    """PPO's hyperparameters, by Stable-Baselines3's names.
+
+    The defaults have several environments and larger batches, which save time.
+    """
 
     n_envs: int = Field(default=8, ge=1, le=1024)
     n_steps: int = Field(default=64, ge=2, le=2**20)
@@ -59,18 +62,20 @@ class Learning(Settings):
     """The hidden layers; by default two of 64, and none after the convolutions."""
 
 
-class Definition(BaseModel):
+class AgentDefinition(BaseModel):
+    """All that is needed to rebuild an agent, apart from its tensors."""
+
     format: int = FORMAT
     method: str
     settings: dict[str, Any]
-    ppo: Learning
+    ppo: PPOSettings
     spaces: Spaces
     seed: NonNegativeInt
     tasks_learnt: NonNegativeInt = 0
 
 
 class Experience(BaseModel):
-    """Of learning one task."""
+    """What happened while one task was learnt."""
 
     steps: int
     episodes: list[tuple[int, float]]
@@ -80,13 +85,20 @@ class Experience(BaseModel):
 
 
 class Agent(nn.Module):
-    """It is never told which task it is in. The optimiser starts afresh with each."""
+    """A policy with a method against forgetting.
 
-    def __init__(self, definition: Definition, device: str = "auto") -> None:
+    It is never told which task it is in. The optimiser starts afresh with each task.
+    """
+
+    def __init__(self, definition: AgentDefinition, device: str = "auto") -> None:
         super().__init__()
-        self.definition, spaces, ppo = definition, definition.spaces, definition.ppo
-        kind = methods.by_name(definition.method)
-        self.method = kind(kind.Settings.parse(definition.settings, kind.name))
+        self.definition = definition
+        spaces = definition.spaces
+        ppo = definition.ppo
+        method_class = methods.by_name(definition.method)
+        self.method = method_class(
+            method_class.Settings.parse(definition.settings, method_class.name)
+        )
         # A GPU only slows an MLP of this size down.
         self.device = Hardware.choose(
             "cpu" if device == "auto" and not spaces.pixels else device
@@ -101,16 +113,17 @@ class Agent(nn.Module):
         self.to(self.device)
 
     def environment(self, task: Any) -> Env:
-        """A task's environment, with the observations and actions that `act` has."""
+        """Return a task's environment, with the observations and actions that `act` has."""
         return self.definition.spaces.environment(_as_task(task))
 
     def act(self, observation: np.ndarray) -> np.ndarray:
-        """The likeliest action, for one observation or several."""
+        """Return the likeliest action, for one observation or several."""
         return self.policy.predict(observation, deterministic=True)[0]
 
     def learn(self, task: Any, steps: int, shown: bool = False) -> Experience:
-        """For at least this many steps: whole rollouts."""
-        definition, policy = self.definition, self.policy
+        """Learn a task for at least this many steps, in whole rollouts."""
+        definition = self.definition
+        policy = self.policy
         rng = randomness.generator(definition.seed, "learn", definition.tasks_learnt)
         options = definition.ppo.model_dump(exclude={"n_envs", "net_arch"})
         with (
@@ -129,29 +142,32 @@ class Agent(nn.Module):
             environments.seed(seed)
             ppo = PPO(type(policy), environments, device=self.device, **options)
             ppo.set_logger(Logger(None, []))
-            ppo.policy, watcher = policy, Watcher(self.method.sample_size, rng, advance)
+            ppo.policy = policy
+            recorder = RolloutRecorder(self.method.sample_size, rng, advance)
             policy.optimizer = policy.optimizer_class(
                 policy.parameters(), **policy.optimizer_kwargs
             )
             policy.optimizer.register_step_pre_hook(
-                lambda *_: watcher.note(self.method.pull(policy, rng))
+                lambda *_: recorder.note(self.method.pull(policy, rng))
             )
             try:
-                ppo.learn(steps, watcher, log_interval=None)  # type: ignore[arg-type]
+                ppo.learn(steps, recorder, log_interval=None)  # type: ignore[arg-type]
             except ValueError as error:
                 if all(weight.isfinite().all() for weight in policy.parameters()):
                     raise
                 raise CambiumError(
                     "The policy is no longer finite. Lower the learning rate."
                 ) from error
-            if seen := len(watcher.sample):
-                observations = watcher.sample.at(torch.arange(seen))["observations"]
+            if seen := len(recorder.sample):
+                observations = recorder.sample.at(torch.arange(seen))["observations"]
                 self.method.consolidate(policy, observations.to(self.device), rng)
         definition.tasks_learnt += 1
-        return Experience(steps=ppo.num_timesteps, episodes=watcher.episodes, losses=watcher.losses)
+        return Experience(
+            steps=ppo.num_timesteps, episodes=recorder.episodes, losses=recorder.losses
+        )
 
     def evaluate(self, task: Any, episodes: int) -> float:
-        """The mean reward of an episode under `act`. Every test starts from the same states."""
+        """Return the mean reward of an episode. Every test starts from the same states."""
         with self._environments(task, min(episodes, TEST_ENVIRONMENTS)) as environments:
             environments.seed(
                 int(randomness.generator(self.definition.seed, "test").integers(2**31))
@@ -162,7 +178,7 @@ class Agent(nn.Module):
         return float(np.mean(rewards))
 
     def save(self, file: str | os.PathLike[str], notes: Mapping[str, str] | None = None) -> None:
-        """One safetensors file, with the method's memory, so that learning can go on."""
+        """Write one safetensors file. It has the method's memory, so that learning can go on."""
         tensors = {
             name: t.detach().to("cpu", copy=True).contiguous()
             for name, t in self.state_dict().items()
@@ -197,19 +213,34 @@ def _reproducible() -> Iterator[None]:
 
 
 def load_agent(file: str | os.PathLike[str], device: str = "auto") -> Agent:
-    """Nothing that the file names is imported or run."""
+    """Load a saved agent. Nothing that the file names is imported or run.
+
+    Args:
+        file: A run's `agent.safetensors`, or a file that `Agent.save` wrote.
+        device: Where the agent computes.
+
+    Returns:
+        The agent, which can act, be evaluated and go on learning.
+
+    Example:
+        ```python
+        agent = cambium.load_agent("runs/ewc/agent.safetensors")
+        print(agent.evaluate("CartPole-v1", episodes=10))
+        ```
+    """
     try:
-        written = notes_of(Path(file))["agent"]
-        if (found := json.loads(written)["format"]) > FORMAT:
-            raise CambiumError(f"{file} has format {found}. Upgrade Cambium.")
-        agent = Agent(Definition.model_validate_json(written), device)
+        written = read_metadata(Path(file))["agent"]
+        if (stored_format := json.loads(written)["format"]) > FORMAT:
+            raise CambiumError(f"{file} has format {stored_format}. Upgrade Cambium.")
+        agent = Agent(AgentDefinition.model_validate_json(written), device)
         agent.load_state_dict(safetensors.torch.load(Path(file).read_bytes()))
     except (ValueError, KeyError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
         raise CambiumError(f"{file} is not an agent, or is damaged.") from error
     return agent
 
 
-def notes_of(file: Path) -> dict[str, str]:
+def read_metadata(file: Path) -> dict[str, str]:
+    """Return the metadata of an agent's file, without reading its tensors."""
     if not file.is_file():
         raise CambiumError(f"There is no agent's file {file}.")
     with safetensors.safe_open(file, "np") as opened:
@@ -220,12 +251,16 @@ def _as_task(task: Any) -> Task:
     return task if isinstance(task, Task) else Task.parse(task, "A task")
 
 
-class Watcher(BaseCallback):
+class RolloutRecorder(BaseCallback):
+    """Keeps PPO's episodes, the method's losses and an even sample of the observations."""
+
     def __init__(
         self, sample_size: int, rng: np.random.Generator, advance: Callable[[int], None]
     ) -> None:
         super().__init__()
-        self.sample, self.rng, self.advance = Reservoir(sample_size), rng, advance
+        self.sample = Reservoir(sample_size)
+        self.rng = rng
+        self.advance = advance
         self.episodes: list[tuple[int, float]] = []
         self.losses: dict[str, list[float]] = defaultdict(list)
         self._terms: dict[str, list[Tensor]] = defaultdict(list)

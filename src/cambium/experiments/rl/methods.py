@@ -1,4 +1,4 @@
-"""What keeps an agent's earlier tasks: the supervised methods' parts, beside PPO's gradient."""
+"""The methods that keep an agent's earlier tasks, by adding to PPO's gradient."""
 
 from typing import Any, ClassVar
 
@@ -24,8 +24,8 @@ with needs_extra("Reinforcement learning", "rl"):
 OBSERVATIONS_AT_ONCE = 256
 
 
-class Finetune(nn.Module):
-    """PPO alone."""
+class AgentMethod(nn.Module):
+    """PPO alone, and the base of the other methods."""
 
     class Settings(settings.Settings):
         pass
@@ -42,23 +42,23 @@ class Finetune(nn.Module):
         return 0
 
     def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
-        """Before each of PPO's updates: adds to the clipped gradients, and returns its terms."""
+        """Add to the clipped gradients before one of PPO's updates, and return the loss terms."""
         return {}
 
     def consolidate(
         self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
     ) -> None:
-        """After a task, with an even sample of all that was observed in it."""
+        """Remember a finished task, from an even sample of all that was observed in it."""
 
 
-class EWC(Finetune):
+class AgentEWC(AgentMethod):
     """Holds the weights by the Fisher information of the policy's own actions."""
 
-    class Settings(Finetune.Settings):
+    class Settings(AgentMethod.Settings):
         strength: NonNegativeFloat = 10.0
         """λ in (λ/2) Σ F (θ - θ°)²."""
         observations: PositiveInt = 2000
-        """Of each task, to measure F on."""
+        """Observations of each task to measure F on."""
 
     name = "ewc"
 
@@ -72,10 +72,10 @@ class EWC(Finetune):
 
     def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
         weights = dict(policy.named_parameters())
-        found = self.anchor.penalised(Gradients({}, {}, 0), weights, self.settings.strength / 2)
-        for name, gradient in found.tensors.items():
+        penalty = self.anchor.penalised(Gradients({}, {}, 0), weights, self.settings.strength / 2)
+        for name, gradient in penalty.tensors.items():
             weights[name].grad += gradient  # type: ignore[operator]
-        return found.terms
+        return penalty.terms
 
     def consolidate(
         self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
@@ -91,17 +91,17 @@ class EWC(Finetune):
         self.anchor.add(dict(policy.named_parameters()), fisher)
 
 
-class DarkReplay(Finetune):
+class DarkReplay(AgentMethod):
     """Matches the logits and values that each task's final policy gave for its observations.
 
     Stored actions are never replayed: PPO's gradient holds only for the present policy's own.
     """
 
-    class Settings(Finetune.Settings):
+    class Settings(AgentMethod.Settings):
         memory_size: PositiveInt = 5000
-        """Observations in all."""
+        """Observations to store, of all tasks together."""
         replay_size: PositiveInt = 128
-        """Of those, in each update."""
+        """Stored observations in each update."""
         alpha: NonNegativeFloat = 0.5
         """The weight of the distance between the logits, or the means of continuous actions."""
         beta: NonNegativeFloat = 0.0
@@ -122,7 +122,8 @@ class DarkReplay(Finetune):
     def pull(self, policy: ActorCriticPolicy, rng: np.random.Generator) -> Named:
         if not len(self.memory):
             return {}
-        settings, terms = self.settings, {}
+        settings = self.settings
+        terms = {}
         stored = {
             n: t.to(policy.device) for n, t in self.memory.sample(settings.replay_size, rng).items()
         }
@@ -141,23 +142,25 @@ class DarkReplay(Finetune):
     def consolidate(
         self, policy: ActorCriticPolicy, observations: Tensor, rng: np.random.Generator
     ) -> None:
-        """Only now, since the outputs of the untrained policy are not worth keeping."""
+        """Store the final policy's outputs. Those of an untrained one are not worth keeping."""
         for part in observations.split(OBSERVATIONS_AT_ONCE):
             self.memory.offer(rng, observations=part, **_outputs(policy, part, True))
 
 
 def _outputs(policy: ActorCriticPolicy, observations: Tensor, with_values: bool) -> Named:
+    """Return the policy's logits, and if asked its values."""
     features: Any = policy.extract_features(observations)
-    found = {"logits": policy.action_net(policy.mlp_extractor.forward_actor(features))}
+    outputs = {"logits": policy.action_net(policy.mlp_extractor.forward_actor(features))}
     if with_values:
-        found["values"] = policy.value_net(policy.mlp_extractor.forward_critic(features))
-    return found
+        outputs["values"] = policy.value_net(policy.mlp_extractor.forward_critic(features))
+    return outputs
 
 
-METHODS = {kind.name: kind for kind in (Finetune, EWC, DarkReplay)}
+METHODS = {kind.name: kind for kind in (AgentMethod, AgentEWC, DarkReplay)}
 
 
-def by_name(name: str) -> type[Finetune]:
-    if (kind := METHODS.get(name.lower().replace("_", "-"))) is None:
+def by_name(name: str) -> type[AgentMethod]:
+    """Return the method of that name."""
+    if (method := METHODS.get(name.lower().replace("_", "-"))) is None:
         raise CambiumError(f"An agent's method is one of {', '.join(METHODS)}, not {name!r}.")
-    return kind
+    return method

@@ -1,6 +1,7 @@
-"""An agent's benchmark: learn task by task, and after each test on them all."""
+"""The runner of an agent's benchmark: learn task by task, and after each test on them all."""
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Mapping
@@ -13,18 +14,40 @@ from cambium import plugins
 from cambium.errors import CambiumError
 from cambium.experiments import configs
 from cambium.experiments.rl import methods
-from cambium.experiments.rl.agent import Agent, Definition, Learning, load_agent
+from cambium.experiments.rl.agent import Agent, AgentDefinition, PPOSettings, load_agent
 from cambium.experiments.rl.environments import Spaces, make_env, schedule
-from cambium.experiments.rl.folder import AGENT, CHECKPOINT, Progress, claimed
 from cambium.experiments.rl.options import RLOptions, Task
-from cambium.experiments.rl.results import AgentResult, Stage
-from cambium.experiments.run_folder import RESULTS
+from cambium.experiments.rl.results import (
+    AGENT_CHECKPOINT,
+    AgentCheckpoint,
+    AgentDir,
+    AgentResult,
+    TaskResult,
+)
 from cambium.store import fingerprints
-from cambium.store.files import inside, write_atomically
+from cambium.store.files import inside
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("stable-baselines3", "gymnasium", "torch")
 
 
 def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentResult:
-    """Runs one agent. The options are the fields of `RLOptions`, and override the config."""
+    """Run an agent through a sequence of changing environments.
+
+    Args:
+        config: A recipe.
+        **options: The fields of `RLOptions`, which override the recipe.
+
+    Returns:
+        The rewards and scores. With `out`, they and the agent are saved there too.
+
+    Example:
+        ```python
+        result = cambium.rl(method="ewc", vary="CartPole-v1", stages=3, out="runs/ewc")
+        print(result.final_reward, result.forgetting)
+        ```
+    """
     first, *others = runs_of(config, options)
     if others:
         raise CambiumError("`rl` takes one seed.")
@@ -32,7 +55,7 @@ def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentRes
 
 
 def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[RLOptions]:
-    """One for each seed. Several get a subfolder each."""
+    """Return the options of each seed. Several seeds get a subfolder each."""
     runs = configs.for_each_seed(RLOptions, configs.merged(config, overrides))
     return [
         run.model_copy(update={"out": inside(run.out, f"seed-{run.seed}")})
@@ -43,13 +66,15 @@ def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any])
 
 
 def execute(options: RLOptions, default_parent: Path | None = None) -> AgentResult:
+    """Run one seed. Without `out`, it gets a folder in `default_parent`, if that is given."""
     for path in options.plugins:
         plugins.import_file(path)
-    kind, tasks = methods.by_name(options.method), schedule(options)
-    definition = Definition(
-        method=kind.name,
-        settings=kind.Settings.parse(options.settings, kind.name).model_dump(mode="json"),
-        ppo=Learning.parse(options.ppo, "PPO"),
+    method = methods.by_name(options.method)
+    tasks = schedule(options)
+    definition = AgentDefinition(
+        method=method.name,
+        settings=method.Settings.parse(options.settings, method.name).model_dump(mode="json"),
+        ppo=PPOSettings.parse(options.ppo, "PPO"),
         spaces=Spaces.of(tasks),
         seed=options.seed,
     )
@@ -62,48 +87,42 @@ def execute(options: RLOptions, default_parent: Path | None = None) -> AgentResu
         ],
         "best_reward": options.best_reward or _best_reward(tasks),
     }
-    identity, out = fingerprints.of_json(settings), options.out
+    identity = fingerprints.of_json(settings)
+    settings["identity"] = identity
+    settings["versions"] = {name: version(name) for name in LIBRARIES}
+    out = options.out
     if out is None and default_parent:
-        out = default_parent / f"rl-{kind.name}-{identity[:8]}"
-    with claimed(out, identity, options.overwrite) as progress:
-        agent = (
-            load_agent(out / CHECKPOINT, options.device)
-            if out and progress
-            else Agent(definition, options.device)
-        )
-
-        def test() -> list[float]:
-            return [agent.evaluate(task, options.test_episodes) for task in tasks]
-
-        progress = progress or Progress(identity=identity, untrained=test())
-        for task in tasks[len(progress.stages) :]:
+        out = default_parent / f"rl-{method.name}-{identity[:8]}"
+    folder = AgentDir(out, identity) if out else None
+    with folder.claim(options.overwrite) if folder else contextlib.nullcontext() as resume:
+        if folder and resume:
+            checkpoint = folder.read_checkpoint()
+            log.warning("Resuming after task %d.", len(checkpoint.stages))
+            agent = load_agent(folder.path / AGENT_CHECKPOINT, options.device)
+        else:
+            agent = Agent(definition, options.device)
+            untrained = [agent.evaluate(task, options.test_episodes) for task in tasks]
+            checkpoint = AgentCheckpoint(identity=identity, untrained=untrained)
+        for task in tasks[len(checkpoint.stages) :]:
             start = time.process_time()
             experience = agent.learn(task, options.steps, options.progress)
-            progress.stages.append(
-                Stage(**dict(experience), rewards=test(), cpu_seconds=time.process_time() - start)
-            )
-            if out:
-                agent.save(out / CHECKPOINT, {"progress": progress.model_dump_json()})
-        settings |= {
-            "identity": identity,
-            "versions": {n: version(n) for n in ("stable-baselines3", "gymnasium", "torch")},
-        }
+            rewards = [agent.evaluate(each, options.test_episodes) for each in tasks]
+            seconds = time.process_time() - start
+            stage = TaskResult(**dict(experience), rewards=rewards, cpu_seconds=seconds)
+            checkpoint.stages.append(stage)
+            if folder:
+                folder.save_checkpoint(agent, checkpoint)
+        best = settings["best_reward"]
         result = AgentResult.of(
-            progress.untrained,
-            progress.stages,
-            settings["best_reward"],
-            settings=settings,
-            folder=out,
+            checkpoint.untrained, checkpoint.stages, best, settings=settings, folder=out
         )
-        if out:
-            agent.save(out / AGENT)
-            write_atomically(out / RESULTS, result.model_dump_json().encode())
-            (out / CHECKPOINT).unlink()
+        if folder:
+            folder.finish(agent, result)
     return result
 
 
 def _best_reward(tasks: list[Task]) -> float | None:
-    """CartPole pays 1 for each step."""
+    """Return an episode's best reward where it is known: CartPole pays 1 for each step."""
     if not all(task.name.startswith("CartPole-") for task in tasks):
         return None
     with contextlib.ExitStack() as opened:

@@ -1,4 +1,4 @@
-"""A sweep's file, and the runs that it stands for."""
+"""A sweep's plan: its file, and the jobs that the file stands for."""
 
 import math
 import re
@@ -26,7 +26,7 @@ VALIDATION = ".validation"
 INCIDENTAL = {"device", "workers", "micro_batch", "cache", "progress", "tensorboard", "gpu"}
 
 
-class Own(Settings):
+class SweepOptions(Settings):
     """The keys of a sweep's file that are no options of its runs."""
 
     kind: Literal["run", "rl", "ultrametric"] = "run"
@@ -47,17 +47,17 @@ class Job:
     values: Values
     """Its options, and perhaps the `config` that they override."""
     shown: Values
-    """Those that set it apart from the others."""
+    """The options that set it apart from the others."""
     out: Path
     """The sweep's folder."""
     trial: bool = False
     """Whether it serves only to choose hyperparameters."""
     unchosen: "Job | None" = None
-    """Itself before a choice. It keeps that name, so that a new choice supersedes the former."""
+    """The job before a choice. Its name is kept, so that a new choice supersedes the former."""
 
     @property
     def name(self) -> str:
-        """It depends on the run's own options alone, so that a grid can grow."""
+        """The folder's name. It depends on this job's options alone, so that a grid can grow."""
         if self.unchosen:
             return self.unchosen.name
         flat = _flat(self.values, "")
@@ -74,22 +74,26 @@ class Job:
         return self.out / VALIDATION / self.name if self.trial else self.out / self.name
 
     def changed(self, flat: Values) -> Self:
+        """Return the job with these options, in which `settings.lr` names an entry of a table."""
         values = configs.over(self.values, _nested(flat))
         return replace(self, values=values, shown=self.shown | flat)
 
     def with_choice(self, chosen: Values) -> Self:
+        """Return the job with the chosen hyperparameters, under its present name."""
         return replace(self.changed(chosen), unchosen=self)
 
 
 @dataclass(frozen=True)
-class Setting:
+class GridPoint:
     """A point of the grid with all its seeds, and the candidates to choose from for it."""
 
     jobs: list[Job]
     candidates: list[Values]
 
     def trials(self, share: float) -> list[Job]:
-        first, seeds = self.jobs[0], [job.values["seed"] for job in self.jobs]
+        """Return a job for each candidate, tested on this share of the training data."""
+        first = self.jobs[0]
+        seeds = [job.values["seed"] for job in self.jobs]
         held_out = KINDS[first.kind].held_out(share, seeds) if self.candidates else {}
         first = replace(first, values=first.values | held_out, trial=True)
         shown = {key: value for key, value in first.shown.items() if key != "seed"}
@@ -97,55 +101,66 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Plan:
-    own: Own
+class SweepPlan:
+    """All the jobs of a sweep, by point of the grid."""
+
+    options: SweepOptions
     out: Path
-    settings: list[Setting]
+    points: list[GridPoint]
 
     @classmethod
     def read(cls, path: Path, **overrides: Any) -> Self:
-        """Checks every run's options, so that a slip costs no time."""
+        """Read a sweep's file and check every run's options, so that a slip costs no time."""
         values = configs.read_toml(path) | overrides
-        own = Own.parse({k: values.pop(k) for k in Own.model_fields if k in values}, str(path))
-        out = own.out or Path("runs") / path.stem
+        options = SweepOptions.parse(
+            {k: values.pop(k) for k in SweepOptions.model_fields if k in values}, str(path)
+        )
+        out = options.out or Path("runs") / path.stem
         try:
-            settings = [each for case in own.case for each in _settings(own, values, case, out)]
-            names = Counter(job.name for setting in settings for job in setting.jobs)
+            points = [
+                each for case in options.case for each in _grid_points(options, values, case, out)
+            ]
+            names = Counter(job.name for grid_point in points for job in grid_point.jobs)
             if twice := [name for name, count in names.items() if count > 1]:
                 raise CambiumError(f"These runs are listed twice: {some(twice)}.")
-            for setting in settings:
-                for trial in setting.trials(own.validation):
+            for grid_point in points:
+                for trial in grid_point.trials(options.validation):
                     _checked(trial)
         except CambiumError as error:
             raise CambiumError(f"{path}: {error}") from None
-        return cls(own, out, settings)
+        return cls(options, out, points)
 
 
-def _settings(own: Own, shared: Values, case: Values, out: Path) -> Iterator[Setting]:
+def _grid_points(
+    options: SweepOptions, shared: Values, case: Values, out: Path
+) -> Iterator[GridPoint]:
     shared, case = dict(shared), dict(case)
-    own_grid, own_choice = (_flat(case.pop(name, {}), name) for name in ("grid", "choose"))
+    case_grid, case_choice = (_flat(case.pop(name, {}), name) for name in ("grid", "choose"))
     fixed = _flat(case, "case")
     grid, choice = (_flat(shared.pop(name, {}), name) for name in ("grid", "choose"))
     # What a case says replaces what the file says for all.
-    grid = {k: v for k, v in grid.items() if k not in fixed | own_choice} | own_grid
-    choice = {k: v for k, v in choice.items() if k not in fixed | own_grid} | own_choice
+    grid = {k: v for k, v in grid.items() if k not in fixed | case_choice} | case_grid
+    choice = {k: v for k, v in choice.items() if k not in fixed | case_grid} | case_choice
     if clashing := sorted({*grid} & {*choice} | {"seed"} & {*choice}):
         raise CambiumError(f"{some(clashing)} cannot be chosen: the grid or the seed decides it.")
     if placed := sorted({"out", "overwrite"} & {*shared, *fixed, *grid, *choice}):
         raise CambiumError(f"A sweep decides {some(placed)} for each run itself.")
     seeds = {"seed": grid.pop("seed")} if "seed" in grid else {}
-    base = Job(own.kind, shared, {}, out).changed(fixed)
-    candidates = _points(choice) if choice else []
-    if len(points := _points(grid)) * len(_points(seeds)) * len(own.case) > MOST_RUNS:
+    base = Job(options.kind, shared, {}, out).changed(fixed)
+    candidates = _combinations(choice) if choice else []
+    if (
+        len(points := _combinations(grid)) * len(_combinations(seeds)) * len(options.case)
+        > MOST_RUNS
+    ):
         raise CambiumError(f"A sweep has at most {MOST_RUNS} runs.")
     for point in points:
         job = base.changed(point)
-        found = _checked(replace(job, values=job.values | seeds))
-        yield Setting([job.changed({"seed": seed}) for seed in found], candidates)
+        all_seeds = _checked(replace(job, values=job.values | seeds))
+        yield GridPoint([job.changed({"seed": seed}) for seed in all_seeds], candidates)
 
 
 def _checked(job: Job) -> list[int]:
-    """Its seeds."""
+    """Check a job's options, and return its seeds."""
     try:
         return KINDS[job.kind].check(job.values)
     except CambiumError as error:
@@ -153,7 +168,7 @@ def _checked(job: Job) -> list[int]:
         raise CambiumError(f"With {where}: {error}" if where else str(error)) from None
 
 
-def _points(grid: Values) -> list[Values]:
+def _combinations(grid: Values) -> list[Values]:
     for key, values in grid.items():
         if not (isinstance(values, list) and values):
             raise CambiumError(f"Give a list of values for {key}, not {values!r}.")
@@ -163,7 +178,7 @@ def _points(grid: Values) -> list[Values]:
 
 
 def _flat(table: Any, name: str) -> Values:
-    """`settings = {lr = x}` becomes `"settings.lr" = x`."""
+    """Flatten tables: `settings = {lr = x}` becomes `"settings.lr" = x`."""
     if not isinstance(table, Mapping):
         raise CambiumError(f"{name} must be a table, as in [{name}].")
     flat: Values = {}

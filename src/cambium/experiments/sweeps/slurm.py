@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cambium.errors import CambiumError, needs_extra
+from cambium.experiments.sweeps.jobs import Outcome, run_job
 from cambium.experiments.sweeps.plan import Job
-from cambium.experiments.sweeps.work import Outcome, work
 
 with needs_extra("Running on Slurm", "slurm"):
     import submitit
@@ -23,14 +23,17 @@ MOST_TIMEOUTS = 20  # a run resumes after each
 FIRST_POLL, LONGEST_POLL = 1.0, 30.0  # seconds
 
 
-class Task(submitit.helpers.Checkpointable):
-    """Is queued again as it is when pre-empted or out of time: the run's folder has its state."""
+class ResumableJob(submitit.helpers.Checkpointable):
+    """A job that is queued again when pre-empted or out of time. Its folder has its state."""
 
     def __call__(self, job: Job) -> Outcome:
-        return work(job)
+        return run_job(job)
 
 
-def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterator[Outcome]:
+def run_on_slurm(
+    jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path
+) -> Iterator[Outcome]:
+    """Submit the jobs, and yield their outcomes as they end."""
     submitted: list[Any] = []
     try:
         # Results come back as pickles named by job numbers, so no earlier file may lie there.
@@ -38,14 +41,16 @@ def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterat
             logs / uuid.uuid4().hex[:12], max_num_timeout=MOST_TIMEOUTS
         )
         executor.update_parameters(**USUAL | dict(resources))
-        task = Task()  # type: ignore[no-untyped-call]
+        task = ResumableJob()  # type: ignore[no-untyped-call]
         for start in range(0, len(jobs), ARRAY_SIZE):
             submitted += executor.map_array(task, jobs[start : start + ARRAY_SIZE])
     except (RuntimeError, ValueError, TypeError) as error:
         raise CambiumError(f"The runs could not be submitted to Slurm: {error}") from error
     arrays = ",".join(dict.fromkeys(each.job_id.partition("_")[0] for each in submitted))
     log.warning("Submitted as %s. The jobs go on if this command is stopped.", arrays)
-    waiting, pause, absences = dict(zip(submitted, jobs, strict=True)), FIRST_POLL, 0
+    waiting = dict(zip(submitted, jobs, strict=True))
+    pause = FIRST_POLL
+    absences = 0
     while waiting:
         time.sleep(pause)
         pause = min(LONGEST_POLL, 1.1 * pause)
@@ -56,7 +61,7 @@ def run(jobs: Sequence[Job], resources: Mapping[str, Any], logs: Path) -> Iterat
 
 
 def _is_queued(arrays: str) -> bool:
-    """By squeue, since submitit's sacct needs an accounting database that not every cluster has."""
+    """Ask squeue, since submitit's sacct needs a database that not every cluster has."""
     asked = subprocess.run(
         ["squeue", "--noheader", "--jobs", arrays], capture_output=True, text=True
     )

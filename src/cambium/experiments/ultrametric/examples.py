@@ -21,8 +21,8 @@ from cambium.engine import randomness
 from cambium.errors import CambiumError
 from cambium.experiments import benchmark_data
 from cambium.experiments.options import RunOptions
-from cambium.experiments.ultrametric.options import Options
-from cambium.experiments.ultrametric.trees import Tree
+from cambium.experiments.ultrametric.options import UltrametricOptions
+from cambium.experiments.ultrametric.streams import Tree
 
 ARTIFICIAL = "artificial"
 TRAIN_PER_CLASS, NOISY_POSITIONS = 1000, 3
@@ -39,10 +39,12 @@ NAMED = {
 
 @dataclass(frozen=True)
 class Examples:
+    """The training and test examples, with the tree over their classes."""
+
     name: str
     tree: Tree
     train: ImageSet
-    """Under their view. There may be more `classes` than leaves, and the net has them all."""
+    """The images with their view. The net has all their `classes`, even those without a leaf."""
     test: ImageSet
     drawn: dict[str, np.ndarray] = field(default_factory=dict)
     """Of artificial data: true for +1, in `train`, `test` and each `level` of templates."""
@@ -53,27 +55,33 @@ class Examples:
         return self.drawn["train"].shape[-1] if self.drawn else None
 
     def as_file(self) -> bytes:
+        """Return the artificial examples as an .npz file of bits."""
         file = io.BytesIO()
         np.savez(file, **{name: np.packbits(bits, -1) for name, bits in self.drawn.items()})  # type: ignore[arg-type]
         return file.getvalue()
 
 
 def canonical_name(dataset: str) -> str | None:
-    """None for a folder."""
+    """Return a known dataset's name as the authors spell it, or None for a folder."""
     plain = dataset.lower().replace("-", "")
     return next((name for name in (ARTIFICIAL, *NAMED) if name.lower() == plain), None)
 
 
-def load(options: Options, saved: Path | None = None) -> Examples:
-    """`saved` is a file that `as_file` wrote."""
+def load(options: UltrametricOptions, saved: Path | None = None) -> Examples:
+    """Draw or read the examples. `saved` is a file that `as_file` wrote."""
     name = canonical_name(options.dataset)
     if name == ARTIFICIAL:
         return _artificial(options, saved)
-    return _named(name, options) if name else _own(Path(options.dataset).expanduser(), options)
+    return (
+        _named(name, options)
+        if name
+        else _nested_folders(Path(options.dataset).expanduser(), options)
+    )
 
 
-def _artificial(options: Options, saved: Path | None) -> Examples:
-    leaves, size = options.branching**options.data_tree_depth, options.data_seq_size
+def _artificial(options: UltrametricOptions, saved: Path | None) -> Examples:
+    leaves = options.branching**options.data_tree_depth
+    size = options.data_seq_size
     _require_room(leaves, leaves * TRAIN_PER_CLASS * size)
     if saved:
         with np.load(saved) as file:
@@ -92,7 +100,8 @@ def _artificial(options: Options, saved: Path | None) -> Examples:
     return Examples(ARTIFICIAL, tree, as_images(drawn["train"]), as_images(drawn["test"]), drawn)
 
 
-def _draw(options: Options, rng: np.random.Generator) -> dict[str, np.ndarray]:
+def _draw(options: UltrametricOptions, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Draw templates down the tree, and noisy examples of each leaf."""
     size = options.data_seq_size
     flipped = np.arange(size) < int(options.data_flips_rate * size)
     levels = [rng.random((1, size)) < 0.5]
@@ -111,8 +120,9 @@ def _draw(options: Options, rng: np.random.Generator) -> dict[str, np.ndarray]:
     return drawn
 
 
-def _named(name: str, options: Options) -> Examples:
-    (depth, tests, view), (train, test) = NAMED[name], read(NAMED_PREFIX + name, options.data_dir)
+def _named(name: str, options: UltrametricOptions) -> Examples:
+    depth, tests, view = NAMED[name]
+    train, test = read(NAMED_PREFIX + name, options.data_dir)
     assert test is not None
     leaves = range(2**depth)
     tested = np.concatenate([np.flatnonzero(test.labels == leaf)[:tests] for leaf in leaves])
@@ -120,7 +130,7 @@ def _named(name: str, options: Options) -> Examples:
     return Examples(name, Tree.regular(depth, 2), train.with_view(view), test.with_view(view))
 
 
-def _own(root: Path, options: Options) -> Examples:
+def _nested_folders(root: Path, options: UltrametricOptions) -> Examples:
     if not root.is_dir():
         raise CambiumError(
             f"{str(root)!r} is no folder, nor one of {ARTIFICIAL}, {', '.join(NAMED)}."
@@ -144,7 +154,7 @@ def _own(root: Path, options: Options) -> Examples:
 
 
 def _leaves(root: Path) -> ImageSet:
-    """Each folder that holds images itself is a class, named by its path."""
+    """List the images. Each folder that holds some itself is a class, named by its path."""
     files = Folder(root).all_image_paths()
     paths = [Path(file).parent.relative_to(root).parts for file in files]
     if not files or not all(paths):

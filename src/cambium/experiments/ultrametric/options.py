@@ -1,4 +1,4 @@
-"""What defines an ultrametric run. The names and defaults are those of its authors' flags."""
+"""The options of the ultrametric benchmark, with the names and defaults of its authors' flags."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,8 +23,8 @@ SequenceType = Literal[
 Score = Literal["gap", "total", "mean", "aligned-total", "aligned-mean"]
 
 
-class Stream(Settings):
-    """Runs that differ only in these are drawn side by side."""
+class StreamOptions(Settings):
+    """The options of the label sequence. Runs that differ only in these are plotted together."""
 
     seqtype: SequenceType = "ultrametric"
     """How the labels follow each other."""
@@ -42,7 +42,9 @@ class Stream(Settings):
     """Decides the data, the labels, the first weights and the shuffles."""
 
 
-class Learning(Settings):
+class LearnerOptions(Settings):
+    """The options of the data, the net and its training."""
+
     dataset: str = "CIFAR100"
     """artificial, MNIST, CIFAR10, CIFAR100, or nested folders of images, which are the tree."""
     data_tree_depth: int = Field(3, ge=1, le=12)
@@ -99,14 +101,18 @@ class Learning(Settings):
     """Evaluations along it."""
 
 
-class Plotting(Settings):
+class PlotOptions(Settings):
+    """The options of `cambium.plot_ultrametric`."""
+
     score: Score = "gap"
     """What the profile shows. The gap needs no convergence."""
     relative_to: Literal["original", "random_blocks2"] | None = None
     """Divide the profile by the score of that stream."""
 
 
-class Options(Plotting, Stream, Learning):
+class UltrametricOptions(PlotOptions, StreamOptions, LearnerOptions):
+    """The options of `cambium.ultrametric`, and the flags of `cambium ultrametric`."""
+
     blocksz: tuple[NonNegativeInt, ...] = ()
     """The block sizes to shuffle by. 1 is always among them, and 0 is passed over."""
     repeats: int = Field(1, ge=1, le=1000)
@@ -145,33 +151,39 @@ class Options(Plotting, Stream, Learning):
             "random_blocks2_2freq takes two split lengths, the shorter first": self.seqtype
             == "random_blocks2_2freq"
             and (len(self.split_length) < 2 or self.split_length[0] > self.split_length[1]),
-            "--ewc needs a --lambda above 0": self.ewc and not self.ewc_lambda,
-            "--backbone and --set need a --method": not self.method
+            "ewc needs a --lambda (in Python, ewc_lambda=) above 0": self.ewc
+            and not self.ewc_lambda,
+            "a backbone and settings need a method": not self.method
             and bool(self.backbone or self.settings),
-            "a --method has its own loss, and takes no --ewc, --loss_fn or CNN": bool(self.method)
+            "a method has its own loss, and takes no ewc, loss_fn or CNN": bool(self.method)
             and (self.ewc or self.loss_fn != "cross_entropy" or self.nnarchi == "CNN"),
         }
-        for fault, found in faults.items():
-            if found:
+        for fault, applies in faults.items():
+            if applies:
                 raise ValueError(fault)
         return self
 
     @property
     def walks(self) -> bool:
+        """Whether the labels come from the random walk on the tree."""
         return self.seqtype == "ultrametric" and self.labels is None
 
     @property
     def sequence(self) -> str:
+        """The kind of label sequence: `seqtype`, or "own" for a file of labels."""
         return self.seqtype if self.labels is None else "own"
 
     @property
     def block_sizes(self) -> list[int]:
+        """The block sizes that are run, in ascending order."""
         sizes = set(self.blocksz) - {0}
         return sorted({1, *sizes}) if sizes and self.sequence != "uniform" else []
 
     def defining(self) -> dict[str, Any]:
-        """What decides the results, as plain data. What the sequence ignores is left out."""
-        names = {*Stream.model_fields, *Learning.model_fields}
-        names -= set() if self.walks else {"temperature", "T_adaptive", "min_state_visit"}
-        names -= set() if "blocks" in self.sequence else {"split_length"}
+        """Return the options that decide the results, without those that the sequence ignores."""
+        names = {*StreamOptions.model_fields, *LearnerOptions.model_fields}
+        if not self.walks:
+            names -= {"temperature", "T_adaptive", "min_state_visit"}
+        if "blocks" not in self.sequence:
+            names.remove("split_length")
         return self.model_dump(mode="json", include=names, fallback=lambda kind: kind.__name__)

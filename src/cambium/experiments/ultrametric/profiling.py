@@ -1,4 +1,4 @@
-"""Training any method that needs no boundaries on the ultrametric benchmark's streams."""
+"""ReplicaTrainer any method that needs no boundaries on the ultrametric benchmark's streams."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,20 +8,19 @@ import numpy as np
 from cambium.engine.loss_output import Named
 from cambium.errors import CambiumError
 from cambium.experiments.ultrametric.examples import Examples
-from cambium.experiments.ultrametric.options import Options
-from cambium.experiments.ultrametric.protocol import ORIGINAL, Protocol, Replica
-from cambium.experiments.ultrametric.stack import MOMENTUM
-from cambium.experiments.ultrametric.training import Progress, Training
+from cambium.experiments.ultrametric.options import UltrametricOptions
+from cambium.experiments.ultrametric.streams import ORIGINAL, Replica, ShuffleProtocol
+from cambium.experiments.ultrametric.training import MOMENTUM, ReplicaTrainer, TrainingEvent
 from cambium.methods import registry
 from cambium.methods.base import Method, StreamMethod
 from cambium.model.model import Model
 from cambium.nets import scratch
 
 
-class MethodTraining(Training):
+class MethodTrainer(ReplicaTrainer):
     """Trains a fresh model of the method on each replica's stream, one after the other."""
 
-    def __init__(self, protocol: Protocol, examples: Examples) -> None:
+    def __init__(self, protocol: ShuffleProtocol, examples: Examples) -> None:
         self.protocol = protocol
         self.examples = examples
         self.initial = {}
@@ -45,7 +44,9 @@ class MethodTraining(Training):
     def untrained(self) -> np.ndarray:
         return self._predict(self._fresh())
 
-    def train(self, replicas: list[Replica], checkpoint: Named | None = None) -> Iterator[Progress]:
+    def train(
+        self, replicas: list[Replica], checkpoint: Named | None = None
+    ) -> Iterator[TrainingEvent]:
         protocol = self.protocol
         # Where the order cannot matter, neither can the size of the batches.
         cuts = [] if "order-independence" in self.model.method.offers else protocol.cuts
@@ -53,9 +54,9 @@ class MethodTraining(Training):
             model = self._fresh()
             for done, rows in enumerate(protocol.stream(replica).reshape(replica.strides, -1), 1):
                 for _ in model.learn_stream(self._load, [np.split(rows.astype(np.int64), cuts)]):
-                    yield Progress((len(protocol.cuts) + 1) // (len(cuts) + 1))
+                    yield TrainingEvent((len(protocol.cuts) + 1) // (len(cuts) + 1))
                 if done == replica.strides or replica.block == ORIGINAL:
-                    yield Progress(0, {Replica(replica.block, done): self._predict(model)}, {})
+                    yield TrainingEvent(0, {Replica(replica.block, done): self._predict(model)}, {})
 
     def _fresh(self) -> Model:
         """Return an empty model. A net gets all its outputs, so that all replicas start alike."""
@@ -73,7 +74,7 @@ class MethodTraining(Training):
         return np.sort(labels)[scores[:, labels.argsort()].argmax(1)]  # a tie ignores the order too
 
 
-def _usual_backbone(options: Options) -> str:
+def _usual_backbone(options: UltrametricOptions) -> str:
     if options.nnarchi == "ResNet":
         return f"{scratch.SCRATCH_PREFIX}cifar-resnet{options.resnettype}"
     if not options.hidden_sizes:
@@ -81,7 +82,7 @@ def _usual_backbone(options: Options) -> str:
     return scratch.SCRATCH_PREFIX + "-".join(map(str, ["mlp", *options.hidden_sizes]))
 
 
-def _settings(kind: type[Method], options: Options) -> dict[str, Any]:
+def _settings(kind: type[Method], options: UltrametricOptions) -> dict[str, Any]:
     """Return the benchmark's flags, as far as the method has such settings, and then its own."""
     flags = {"lr": options.lr, "optimizer": options.optimizer, "momentum": MOMENTUM}
     flags |= {"batch_size": options.batch_sz, "memory_size": options.memory_sz}

@@ -1,4 +1,4 @@
-"""How much accuracy a stream loses against its full shuffle, by block size and over repeats."""
+"""The scores of forgetting: what a stream loses against its full shuffle, by block size."""
 
 import logging
 import math
@@ -9,8 +9,8 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from cambium.experiments.ultrametric.files import StoredRun
 from cambium.experiments.ultrametric.options import Score
-from cambium.experiments.ultrametric.records import Record
 
 log = logging.getLogger(__name__)
 
@@ -19,64 +19,72 @@ LEAST_FITTED_SIZES = 4
 
 
 class Estimate(NamedTuple):
+    """A mean over repeats, with its uncertainty."""
+
     mean: np.ndarray
     margin: np.ndarray
     """Half the 95% confidence interval of that mean; 0 for a single repeat."""
 
 
 def estimate(values: Sequence[np.ndarray] | Sequence[float]) -> Estimate:
-    """Over repeats, by Student's t."""
-    found, count = np.array(values), len(values)
+    """Return the mean over repeats, and its margin by Student's t."""
+    repeats = np.array(values)
+    count = len(values)
     if count < 2:
-        return Estimate(found[0], np.zeros_like(found[0]))
+        return Estimate(repeats[0], np.zeros_like(repeats[0]))
     from scipy.special import stdtrit
 
-    return Estimate(found.mean(0), stdtrit(count - 1, 0.975) * found.std(0, ddof=1) / count**0.5)
+    return Estimate(
+        repeats.mean(0), stdtrit(count - 1, 0.975) * repeats.std(0, ddof=1) / count**0.5
+    )
 
 
-def history(run: Record, block: int) -> np.ndarray:
-    """g(k) for k = 1..K: the mean gap to the full shuffle during each stride."""
+def history(run: StoredRun, block: int) -> np.ndarray:
+    """Return g(k) for k = 1..K: the mean gap to the full shuffle during each stride."""
     gap = run.accuracy[1] - run.accuracy[block]
     return (gap[:-1] + gap[1:]) / 2
 
 
-def explored_at(run: Record) -> int | None:
-    """k_e, the first evaluation by which every label has come."""
+def explored_at(run: StoredRun) -> int | None:
+    """Return k_e, the first evaluation by which every label has come."""
     firsts = np.unique(run.labels[: int(run.times[-1])], return_index=True)[1]
     return int(np.searchsorted(run.times, firsts.max() + 1)) if len(firsts) == run.leaves else None
 
 
-def scores_of(run: Record, block: int, explored: int | None) -> dict[str, float]:
-    """Those that are defined for this repeat."""
-    gaps, stride = history(run, block), run.times[1]
+def scores_of(run: StoredRun, block: int, explored: int | None) -> dict[str, float]:
+    """Return the scores that are defined for this repeat and block size."""
+    gaps = history(run, block)
+    stride = run.times[1]
     enough = CONVERGED_ON_MNIST if run.parameters.get("Dataset") == "MNIST" else CONVERGED
     above = np.minimum(run.accuracy[0], run.accuracy[1]) > enough
     converged = int(above.argmax())  # 0 if it never did
-    found = {"gap": gaps.mean(), "total": stride * gaps.sum()}
+    scores = {"gap": gaps.mean(), "total": stride * gaps.sum()}
     if converged:
-        found["mean"] = gaps.sum() / converged
+        scores["mean"] = gaps.sum() / converged
     if explored is not None:
-        found["aligned-total"] = stride * gaps[explored:].sum()
+        scores["aligned-total"] = stride * gaps[explored:].sum()
         if converged > explored:
-            found["aligned-mean"] = gaps[explored:].sum() / (converged - explored)
-    return found
+            scores["aligned-mean"] = gaps[explored:].sum() / (converged - explored)
+    return scores
 
 
 @dataclass(frozen=True)
-class Value:
+class ScoreEstimate:
+    """One score of one block size, over the repeats."""
+
     mean: float
-    """Clipped at 0."""
+    """The mean, clipped at 0."""
     margin: float
     repeats: int
 
 
 @dataclass(frozen=True)
 class Profile:
-    """The repeats of one stream."""
+    """The scores of one stream, over its repeats."""
 
-    runs: list[Record]
+    runs: list[StoredRun]
     explored: list[int | None]
-    scores: dict[str, dict[int, Value]]
+    scores: dict[str, dict[int, ScoreEstimate]]
     """By score and block size; 0 is the original."""
 
     @property
@@ -88,7 +96,7 @@ class Profile:
         return sorted({block for run in self.runs for block in run.accuracy})
 
     def inverse_steepness(self, score: Score) -> float | None:
-        """B₀ ln 10 / κ, from a fit of H / (1 + exp(-κ (log₁₀ B - log₁₀ B₀)))."""
+        """Return B₀ ln 10 / κ, from a fit of H / (1 + exp(-κ (log₁₀ B - log₁₀ B₀)))."""
         points = {math.log10(block): v.mean for block, v in self.scores[score].items() if block}
         if len(points) < LEAST_FITTED_SIZES or not (top := max(points.values())):
             return None
@@ -104,15 +112,15 @@ class Profile:
         return float(10 ** fit.x[2] * math.log(10) / fit.x[1]) if fit.success else None
 
 
-def profiles(records: Iterable[Record]) -> dict[str, list[Profile]]:
-    """For each family, its streams, the ultrametric ones first."""
-    groups: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+def profiles(records: Iterable[StoredRun]) -> dict[str, list[Profile]]:
+    """Return each family's profiles, with the ultrametric streams first."""
+    groups: dict[str, dict[str, list[StoredRun]]] = defaultdict(lambda: defaultdict(list))
     for run in sorted(records, key=lambda run: (run.kind != "ultrametric", run.stream)):
         groups[run.family][run.stream].append(run)
     return {family: list(map(_profile, streams.values())) for family, streams in groups.items()}
 
 
-def _profile(runs: list[Record]) -> Profile:
+def _profile(runs: list[StoredRun]) -> Profile:
     pairs = [(run, explored_at(run)) for run in runs]
     complete = [pair for pair in pairs if pair[1] is not None]
     if lacking := len(pairs) - len(complete):
@@ -129,11 +137,12 @@ def _profile(runs: list[Record]) -> Profile:
             for name, value in scores_of(run, block, explored).items():
                 values[name][block].append(value)
 
-    def summarised(each: list[float]) -> Value:
+    def summarised(each: list[float]) -> ScoreEstimate:
         mean, margin = estimate(each)
-        return Value(max(0.0, float(mean)), float(margin), len(each))
+        return ScoreEstimate(max(0.0, float(mean)), float(margin), len(each))
 
     scores = {
-        name: {b: summarised(found[b]) for b in sorted(found)} for name, found in values.items()
+        name: {b: summarised(by_block[b]) for b in sorted(by_block)}
+        for name, by_block in values.items()
     }
     return Profile([run for run, _ in pairs], [explored for _, explored in pairs], scores)

@@ -1,13 +1,17 @@
-"""The results table: its cells, and the same cells as Markdown, LaTeX and CSV."""
+"""The table of a comparison: its cells, with published figures, as Markdown, LaTeX and CSV."""
 
 import re
+import tomllib
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cambium.experiments.results import FROZEN_BASELINE
-from cambium.report.comparison.grouping import Comparison, Row
-from cambium.report.comparison.published import published
+from cambium.report.comparison.runs import Comparison, Row, Run
 from cambium.store.spreadsheets import as_csv
 
 LOWER_IS_BETTER = ("Forgetting",)
@@ -28,33 +32,43 @@ LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "–": "--",
     "²": r"$^2$",
 }
+SIZES = {"cifar100": (100, 50_000, 10_000), "imagenet-r": (200, 24_000, 6_000)}
+"""Classes, training images and test images."""
 
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell, as it is printed and as numbers."""
+
     text: str
     values: tuple[str | float | None, ...]
-    """For the CSV, one for each of its column's `fields`."""
+    """The values for the CSV, one for each of its column's `fields`."""
     place: int = 0
     """1 for the best of its column, 2 for the second."""
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column. In the CSV it becomes one for each of its `fields`."""
+
     heading: str
     fields: tuple[str, ...]
     cells: list[Cell]
 
 
 @dataclass(frozen=True)
-class Table:
+class ComparisonTable:
+    """The results of one comparison, with its footnotes."""
+
     title: str
     columns: list[Column]
     notes: list[str]
 
     @classmethod
-    def of(cls, comparison: Comparison, baseline: Row | None) -> "Table":
-        rows, notes = comparison.rows, comparison.footnotes
+    def of(cls, comparison: Comparison, baseline: Row | None) -> "ComparisonTable":
+        """Build the table, with paired differences from the baseline if there is one."""
+        rows = comparison.rows
+        notes = comparison.footnotes
         names = list(dict.fromkeys(name for row in rows for name in row.runs[0].scores))
         marked = {mark: note for note, mark in comparison.marks.items()}
         labels = [Cell(r.label, (r.name, " ".join(marked[m] for m in r.marks))) for r in rows]
@@ -68,13 +82,14 @@ class Table:
         if baseline:
             columns += [_paired(name, rows, baseline) for name in names[:2]]
             notes.append(f"Δ: the difference from {baseline.label}, seed by seed on shared seeds.")
-        if any(found := [published(row.runs[0]) for row in rows]):
+        if any(papers := [published(row.runs[0]) for row in rows]):
             fields = ("published_average", "published_final", "published_source")
             cells = [
-                Cell(f"{p[0]:.2f} / {p[1]:.2f}", p) if p else Cell(NONE, (None,) * 3) for p in found
+                Cell(f"{p[0]:.2f} / {p[1]:.2f}", p) if p else Cell(NONE, (None,) * 3)
+                for p in papers
             ]
             columns.append(Column("Published", fields, cells))
-            sources = "; ".join(dict.fromkeys(each.source for each in found if each))
+            sources = "; ".join(dict.fromkeys(each.source for each in papers if each))
             notes.append(f"Published: average / final with the authors' settings, from {sources}.")
         others = list(dict.fromkeys(name for row in rows for name in row.other_curves))
         for name in sorted(others, key=lambda name: name == FROZEN_BASELINE):
@@ -100,7 +115,7 @@ class Table:
         return table + "\n" + "".join(f"- {_markdown(note)}\n" for note in self.notes)
 
     def latex(self) -> str:
-        """Needs the package booktabs."""
+        """Return the table as LaTeX, which needs the package booktabs."""
         styles = ("%s", r"\textbf{%s}", r"\underline{%s}")
         heading = " & ".join(_latex(column.heading) for column in self.columns)
         body = [" & ".join(styles[c.place] % _latex(c.text) for c in row) for row in self.rows]
@@ -124,7 +139,7 @@ def _exemplars(row: Row) -> Cell:
 
 
 def _ranked(name: str, rows: list[Row]) -> Column:
-    """Rows that are equal as printed share a place."""
+    """Return the column of a score. Rows that are equal as printed share a place."""
     values = [row.score(name) for row in rows]
     means = [round(float(each.mean()), 2) for each in values]
     best = sorted({m for m in means if not np.isnan(m)}, reverse=name not in LOWER_IS_BETTER)
@@ -136,7 +151,7 @@ def _ranked(name: str, rows: list[Row]) -> Column:
 
 
 def _other_score(name: str, rows: list[Row]) -> Column:
-    """It is not ranked, since some of these scores are not comparable with a prediction."""
+    """Return the column of another score, unranked since it may not be a fair prediction."""
     cells = []
     for row in rows:
         if (curves := row.other_curves.get(name)) is None:
@@ -151,11 +166,18 @@ def _other_score(name: str, rows: list[Row]) -> Column:
 
 
 def _paired(name: str, rows: list[Row], baseline: Row) -> Column:
-    theirs = dict(zip((run.order for run in baseline.runs), baseline.score(name), strict=True))
+    """Return the column of differences from the baseline, seed by seed."""
+    baseline_scores = dict(
+        zip((run.order for run in baseline.runs), baseline.score(name), strict=True)
+    )
     cells = []
     for row in rows:
         pairs = zip(row.runs, row.score(name), strict=True)
-        differences = [own - theirs[run.order] for run, own in pairs if run.order in theirs]
+        differences = [
+            score - baseline_scores[run.order]
+            for run, score in pairs
+            if run.order in baseline_scores
+        ]
         cells.append(_spread(np.array([] if row is baseline else differences), "+"))
     field = f"{name.lower()}_difference"
     return Column(f"Δ {name}", (field, f"{field}_deviation"), cells)
@@ -164,7 +186,8 @@ def _paired(name: str, rows: list[Row], baseline: Row) -> Column:
 def _spread(values: np.ndarray, sign: str, place: int = 0) -> Cell:
     if not len(values) or np.isnan(values).any():
         return Cell(NONE, (None, None))
-    mean, deviation = float(values.mean()), float(values.std(ddof=1)) if len(values) > 1 else None
+    mean = float(values.mean())
+    deviation = float(values.std(ddof=1)) if len(values) > 1 else None
     text = f"{mean:{sign}.2f}".replace("-", "−") + (
         "" if deviation is None else f" ± {deviation:.2f}"
     )
@@ -172,7 +195,7 @@ def _spread(values: np.ndarray, sign: str, place: int = 0) -> Cell:
 
 
 def _markdown(text: str) -> str:
-    """Brackets alone are no link, and an underscore within a word no emphasis."""
+    """Escape Markdown. Brackets alone are no link, and an underscore in a word no emphasis."""
     return re.sub(
         r"[\\`*<>|&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split())
     )
@@ -180,3 +203,53 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     return " ".join(text.split()).translate(str.maketrans(LATEX))
+
+
+class Published(NamedTuple):
+    """A paper's accuracies."""
+
+    average: float
+    final: float
+    source: str
+
+
+def published(run: Run) -> Published | None:
+    """Return the published accuracies, if the run follows their protocol."""
+    if run.result is None:
+        return None
+    settings = run.result.settings
+    data = settings["data"]
+    sizes = settings["stage_sizes"]
+    data_name = _plain(Path(data["name"]).name)
+    counts = (sum(sizes), data["train_images"], data["test_images"])
+    dataset = next((n for n in SIZES if SIZES[n] == counts and _plain(n) in data_name), None)
+    if (
+        not dataset
+        or settings["scenario"] != "class"
+        or "boundaries" in settings
+        or len(set(sizes)) > 1
+    ):
+        return None
+    from cambium.data.view import NAMED_VIEWS, View
+
+    # Results that do not mention colour profiles come from a release that ignored them.
+    view = View(colour_profiles=False).model_dump(mode="json") | settings["view"]
+    for table in _tables():
+        figures = table.get(dataset, {}).get(run.method)
+        if (
+            figures
+            and table["backbone"] == settings["backbone"]["architecture"]["name"]
+            and table.get("stages", 10) == len(sizes)
+            and NAMED_VIEWS[table.get("preprocess", "pilot")].model_dump(mode="json") == view
+        ):
+            return Published(figures[0], figures[1], table["source"])
+    return None
+
+
+@cache
+def _tables() -> list[dict[str, Any]]:
+    return tomllib.loads((files(__package__) / "published.toml").read_text("utf-8"))["table"]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())

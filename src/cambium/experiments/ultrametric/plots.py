@@ -1,7 +1,9 @@
-"""Figures of the ultrametric benchmark. Bands are 95% confidence intervals over the repeats."""
+"""The ultrametric benchmark's plots. Bands are 95% confidence intervals over the repeats."""
 
 import logging
+import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +13,88 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
-from cambium.experiments.ultrametric import scores
-from cambium.experiments.ultrametric.options import Plotting, Score
+from cambium.errors import CambiumError
+from cambium.experiments.ultrametric import files, scores
+from cambium.experiments.ultrametric.options import PlotOptions, Score
 from cambium.experiments.ultrametric.scores import Profile
-from cambium.experiments.ultrametric.sequences import autocorrelation
-from cambium.report.figures import save
+from cambium.experiments.ultrametric.streams import autocorrelation
+from cambium.store.figures import save_figure
+from cambium.store.files import inside
 
 log = logging.getLogger(__name__)
 
+PLOTS = "plots"
 COUNTS = EngFormatter(sep="")
 MOST_COLUMNS = 1500  # of time in a picture of the labels
 UNITS = {"gap": "points", "mean": "points", "total": "points × examples"}
 
 
-def save_all(profiles: list[Profile], options: Plotting, folder: Path) -> None:
-    save(_labels(profiles), folder / "labels.png")
-    save(_accuracy(profiles), folder / "accuracy.png")
+@dataclass(frozen=True)
+class UltrametricReport:
+    """The profiles of the streams that one learner has had, on one kind of data."""
+
+    profiles: list[Profile]
+    folder: Path
+    """The folder with their plots and `scores.json`."""
+
+
+def plot_ultrametric(folder: str | os.PathLike[str], **options: Any) -> list[UltrametricReport]:
+    """Plot every ultrametric run below a folder, whether Cambium or the authors' program made it.
+
+    Args:
+        folder: The folder to search. The plots go into its subfolder `plots`.
+        **options: The fields of `PlotOptions`: `score` and `relative_to`.
+
+    Returns:
+        A report for each learner and kind of data.
+
+    Example:
+        ```python
+        for report in cambium.plot_ultrametric("Results", score="aligned-mean"):
+            print(report.folder)
+        ```
+    """
+    return plot_runs(Path(folder), PlotOptions.parse(options, "Plotting alone"), None)
+
+
+def plot_runs(root: Path, options: PlotOptions, only: str | None) -> list[UltrametricReport]:
+    """Score and plot the runs below `root`: all families, or the one that `only` names."""
+    runs = files.find_runs(root)
+    if not runs:
+        raise CambiumError(f"There is no run of the ultrametric benchmark in {root}.")
+    several_depths = len({str(run.parameters.get("Tree Depth")) for run in runs}) > 1
+    families = scores.profiles(run for run in runs if several_depths or only in (None, run.family))
+    reports = [
+        UltrametricReport(families[name], inside(root, Path(PLOTS, name)))
+        for name in ([only] if only else families)
+    ]
+    for report in reports:
+        files.save_file(report.folder / "scores.json", list(map(_plain, report.profiles)))
+        save_all(report.profiles, options, report.folder)
+    if several_depths:
+        save_depths(families, options.score, inside(root, PLOTS) / "depths.png")
+    return reports
+
+
+def _plain(profile: Profile) -> dict[str, Any]:
+    values = {
+        name: {block: asdict(value) for block, value in by_block.items()}
+        for name, by_block in profile.scores.items()
+    }
+    return {"stream": profile.stream, "runs": [str(run.path) for run in profile.runs], **values}
+
+
+def save_all(profiles: list[Profile], options: PlotOptions, folder: Path) -> None:
+    """Write the plots of one family's streams."""
+    save_figure(_labels(profiles), folder / "labels.png")
+    save_figure(_accuracy(profiles), folder / "accuracy.png")
     if scored := [profile for profile in profiles if profile.scores["gap"]]:
-        save(_forgetting(scored), folder / "forgetting.png")
-        save(_profile(scored, options), folder / "profile.png")
+        save_figure(_forgetting(scored), folder / "forgetting.png")
+        save_figure(_profile(scored, options), folder / "profile.png")
 
 
 def _panels(profiles: Sequence[Profile], rows: int, legend: bool = True) -> tuple[Figure, Any]:
-    """A column for each stream. Margins are fixed: solving for them takes longer than drawing."""
+    """Make a column for each stream. Margins are fixed: solving for them is slower than drawing."""
     width, height = 4.6 * len(profiles) + 1.8, 2.6 * rows + 1.1
     figure = Figure(figsize=(width, height))
     right = 1 - (1.5 if legend else 0.25) / width
@@ -86,7 +147,7 @@ def _legend(figure: Figure, panels: Any) -> None:
 
 
 def _labels(profiles: list[Profile]) -> Figure:
-    """Of each stream's first repeat: where it is, and what it has seen."""
+    """Draw where each stream's first repeat is, and what it has seen so far."""
     figure, panels = _panels(profiles, 2, legend=False)
     for (now, so_far), profile in zip(panels.T, profiles, strict=True):
         labels, leaves = profile.runs[0].labels, profile.runs[0].leaves
@@ -110,9 +171,11 @@ def _labels(profiles: list[Profile]) -> Figure:
 
 
 def _accuracy(profiles: list[Profile]) -> Figure:
+    """Draw the test accuracy over time, for each block size."""
     uniform = [profile for profile in profiles if profile.runs[0].kind == "uniform"]
     shown = [profile for profile in profiles if profile.runs[0].kind != "uniform"] or uniform
-    (figure, (panels,)), styles = _panels(shown, 1), _styles(shown)
+    figure, (panels,) = _panels(shown, 1)
+    styles = _styles(shown)
     for axes, profile in zip(panels, shown, strict=True):
         for block in [*profile.blocks[1:], 0]:
             runs = [run for run in profile.runs if block in run.accuracy]
@@ -123,11 +186,11 @@ def _accuracy(profiles: list[Profile]) -> Figure:
                 **styles[block],
             )
         for other in uniform if shown is not uniform else ():
-            found = scores.estimate([run.accuracy[0] for run in other.runs])
+            estimate = scores.estimate([run.accuracy[0] for run in other.runs])
             _band(
                 axes,
                 other.runs[0].times,
-                *found,
+                *estimate,
                 color="black",
                 linestyle=":",
                 label="uniform stream",
@@ -139,18 +202,20 @@ def _accuracy(profiles: list[Profile]) -> Figure:
 
 
 def _forgetting(profiles: list[Profile]) -> Figure:
-    (figure, panels), styles = _panels(profiles, 2), _styles(profiles)
+    """Draw the gap to the full shuffle over time, for each block size."""
+    figure, panels = _panels(profiles, 2)
+    styles = _styles(profiles)
     for (raw, aligned), profile in zip(panels.T, profiles, strict=True):
         for block in [*profile.blocks[2:], 0]:
             pairs = zip(profile.runs, profile.explored, strict=True)
-            found = [
+            histories = [
                 (scores.history(run, block), k)
                 for run, k in pairs
                 if {1, block} <= set(run.accuracy)
             ]
             times = profile.runs[0].times[1:]
-            _band(raw, times, *scores.estimate([gaps for gaps, _ in found]), **styles[block])
-            if tails := [gaps[k:] for gaps, k in found if k is not None]:
+            _band(raw, times, *scores.estimate([gaps for gaps, _ in histories]), **styles[block])
+            if tails := [gaps[k:] for gaps, k in histories if k is not None]:
                 length = min(map(len, tails))
                 _band(
                     aligned,
@@ -166,13 +231,16 @@ def _forgetting(profiles: list[Profile]) -> Figure:
     return figure
 
 
-def _profile(profiles: list[Profile], options: Plotting) -> Figure:
+def _profile(profiles: list[Profile], options: PlotOptions) -> Figure:
+    """Draw the score against the block size, with the autocorrelation of the labels."""
     figure = Figure(figsize=(7.2, 4.4))
     axes = figure.subplots(gridspec_kw={"left": 0.11, "right": 0.9, "bottom": 0.12, "top": 0.8})
-    twin, name = axes.twinx(), options.score
+    twin = axes.twinx()
+    name = options.score
     control = next((p for p in profiles if p.runs[0].kind == "random_blocks2"), None)
     for index, profile in enumerate(profiles):
-        values, colour = dict(profile.scores[name]), f"C{index}"
+        values = dict(profile.scores[name])
+        colour = f"C{index}"
         base = {"original": profile, "random_blocks2": control, None: profile}[options.relative_to]
         whole = base.scores[name].get(0) if base else None
         unit = (whole.mean if whole else 0) if options.relative_to else 1
@@ -196,8 +264,8 @@ def _profile(profiles: list[Profile], options: Plotting) -> Figure:
         # Even lags only: a walk that must move cannot be back after one step.
         longest = min(len(profile.runs[0].labels) / 4, max(values, default=2))
         lags = 2 * np.unique(np.geomspace(1, max(1, longest / 2), 50).astype(int))
-        found = scores.estimate([autocorrelation(run.labels, lags) for run in profile.runs])
-        twin.plot(lags, found.mean, color=colour, linewidth=1.2, linestyle=":")
+        correlation = scores.estimate([autocorrelation(run.labels, lags) for run in profile.runs])
+        twin.plot(lags, correlation.mean, color=colour, linewidth=1.2, linestyle=":")
     units = (
         f"share of {options.relative_to}'s"
         if options.relative_to
@@ -217,7 +285,7 @@ def _profile(profiles: list[Profile], options: Plotting) -> Figure:
 
 
 def save_depths(families: dict[str, list[Profile]], score: Score, path: Path) -> None:
-    """The unshuffled stream's score and its profile's inverse steepness, as bars by depth."""
+    """Plot the unshuffled stream's score and its profile's inverse steepness, by depth."""
     scored = [
         (name, p) for name, profiles in families.items() for p in profiles if 0 in p.scores[score]
     ]
@@ -230,7 +298,8 @@ def save_depths(families: dict[str, list[Profile]], score: Score, path: Path) ->
         {p.runs[0].kind for _, p in scored}, key=lambda kind: (kind != "ultrametric", kind)
     )
     colours = [f"C{kinds.index(p.runs[0].kind)}" for _, p in scored]
-    rows, values = range(len(scored)), [p.scores[score][0] for _, p in scored]
+    rows = range(len(scored))
+    values = [p.scores[score][0] for _, p in scored]
     forgetting.barh(rows, [v.mean for v in values], xerr=[v.margin for v in values], color=colours)
     widths.barh(rows, [p.inverse_steepness(score) or 0 for _, p in scored], color=colours)
     names = [
@@ -242,4 +311,4 @@ def save_depths(families: dict[str, list[Profile]], score: Score, path: Path) ->
         xlabel=f"Forgetting unshuffled: {score} ({UNITS[score.rpartition('-')[2]]})", xlim=(0, None)
     )
     widths.set_xlabel("Inverse steepness of the profile (examples)")
-    save(figure, path)
+    save_figure(figure, path)
