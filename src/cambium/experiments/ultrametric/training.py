@@ -25,7 +25,7 @@ from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.options import LearnerOptions
 from cambium.experiments.ultrametric.streams import ORIGINAL, Replica, ShuffleProtocol
 from cambium.nets import scratch
-from cambium.nets.float32 import full_float32
+from cambium.nets.kernels import full_float32
 from cambium.parts.anchors import Anchor
 
 Weights = Mapping[str, Tensor]
