@@ -82,7 +82,7 @@ def _suits_product(a: Tensor, b: Tensor) -> bool:
 
 @cache
 def can_multiply(dtype: torch.dtype) -> bool:
-    """Return whether `packed_linear` and `product` work on this CPU, with this torch, in this type."""
+    """Tell whether matrix products work on this CPU, with this torch, in this type."""
     return _passes(_try_products, dtype)
 
 
