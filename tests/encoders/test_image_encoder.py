@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from cambium import CambiumError, plugins
 from cambium.data.reading import read
 from cambium.encoders import cache, cache_files
-from cambium.encoders import image as encoding
+from cambium.encoders import image as image_encoder
 from cambium.encoders.image import PRETRAINED, Pretrained
 from cambium.engine.hardware import Hardware
 from cambium.errors import UnreadableImagesError
@@ -97,7 +97,7 @@ def test_an_unwritable_cache_only_costs_time(empty_cache, caplog):
 
 
 def test_an_interrupted_run_keeps_its_work(monkeypatch):
-    original = encoding.over_batches
+    original = image_encoder.over_batches
 
     def interrupted(*arguments):
         yield next(original(*arguments))
@@ -105,7 +105,7 @@ def test_an_interrupted_run_keeps_its_work(monkeypatch):
 
     images = digits([0, 1], slice(40))
     with monkeypatch.context() as patch:
-        patch.setattr(encoding, "over_batches", interrupted)
+        patch.setattr(image_encoder, "over_batches", interrupted)
         with pytest.raises(KeyboardInterrupt):
             encode(images)
     assert 0 < encode(images)[1] < 80
