@@ -100,11 +100,11 @@ def test_an_interrupted_run_resumes_to_the_same_result(digit_folders, tmp_path, 
     run(digit_folders, out=tmp_path / "whole", **options)
     learnt, learn = [], Model.learn_stage
 
-    def interrupted_once(model, images):
+    def interrupted_once(model, images, callbacks):
         learnt.append(len(model.totals))
         if learnt == [0, 1, 2]:
             raise KeyboardInterrupt
-        learn(model, images)
+        learn(model, images, callbacks)
 
     monkeypatch.setattr(Model, "learn_stage", interrupted_once)
     with pytest.raises(KeyboardInterrupt):

@@ -124,7 +124,7 @@ def test_fosters_options_isolate_and_align_the_new_rows():
         ("der-expandable", "branches.0", "head"),
         ("memo", "net.", "head"),
         ("coda-prompt", "prompts.stages.0", "head"),
-        ("aper-ssf", "adapted", "statistics"),
+        ("aper-ssf", "adapted", "head"),
     ],
 )
 def test_a_later_stage_leaves_the_frozen_parts_alone(method, frozen, trained):

@@ -38,7 +38,7 @@ def run(config: str | os.PathLike[str] | None = None, **options: Any) -> Result:
     """Run one benchmark: learn a dataset stage by stage, and test after each stage.
 
     Args:
-        config: A TOML file, a recipe's name or a PILOT config, which gives options.
+        config: A recipe in TOML, or one of PILOT's JSON configs.
         **options: Fields of `RunOptions`, such as `method`, `data`, `increment` and `out`. They
             override the config.
 
