@@ -11,7 +11,7 @@ from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.heads import LinearHead, cosine
-from cambium.parts.reservoir import Reservoir
+from cambium.parts.memory import Reservoir
 
 
 class Adapted(nn.Module):

@@ -22,7 +22,7 @@ from cambium.engine.inference import batch_slices
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets import kernels
-from cambium.parts.importance import importances
+from cambium.parts.regularization import importances
 
 OUT_OF_MEMORY = [
     torch.OutOfMemoryError("CUDA out of memory."),

@@ -19,8 +19,8 @@ from cambium.experiments import configs, pilot, recipes
 from cambium.methods import registry
 from cambium.methods.tuning import AS_PUBLISHED, Tuning
 from cambium.model.options import ModelOptions
+from cambium.parts.head_init import imprint
 from cambium.parts.heads import CosineHead, LinearHead
-from cambium.parts.imprinting import imprint
 
 TUNED = [name for name, kind in registry.available().items() if issubclass(kind.Settings, Tuning)]
 # Their softmax covers one stage's classes, and no later step compares the stages.

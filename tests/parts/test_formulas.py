@@ -13,9 +13,9 @@ from cambium.parts import losses
 from cambium.parts.adaptations import Adapter, ScaleShift
 from cambium.parts.components import Components
 from cambium.parts.exemplars import class_centres, herd
+from cambium.parts.head_init import transport_rows
 from cambium.parts.heads import CosineHead, LinearHead
 from cambium.parts.prompts import PromptPool, vote
-from cambium.parts.transport import transport_rows
 
 
 def unit(x):

@@ -9,10 +9,9 @@ from cambium import View
 from cambium.data.objects import read_pair
 from cambium.data.stage import Stage
 from cambium.model.migrations import current_state
-from cambium.parts import reservoir
+from cambium.parts import memory as memories
 from cambium.parts.exemplars import Budget, Exemplars, nearest_to_mean
-from cambium.parts.memory import ImageMemory
-from cambium.parts.reservoir import Reservoir, greedily_balanced
+from cambium.parts.memory import ImageMemory, Reservoir, greedily_balanced
 
 
 def held(memory):
@@ -30,7 +29,7 @@ def test_a_reservoir_keeps_every_item_equally_often():
 
 
 def test_a_reservoirs_rows_stay_together_as_it_grows_widens_and_is_loaded(monkeypatch):
-    monkeypatch.setattr(reservoir, "FIRST_ROWS", 4)
+    monkeypatch.setattr(memories, "FIRST_ROWS", 4)
     memory, rng = Reservoir(30), np.random.default_rng(0)
     for numbers in torch.arange(1, 61).split(6):
         width = 1 if numbers[0] < 30 else 2

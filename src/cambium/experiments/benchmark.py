@@ -40,8 +40,7 @@ from cambium.methods import registry
 from cambium.methods.base import Method
 from cambium.model.io import reopen
 from cambium.model.model import Model
-from cambium.parts.memory import ImageMemory
-from cambium.parts.reservoir import Reservoir
+from cambium.parts.memory import ImageMemory, Reservoir
 from cambium.store import fingerprints
 from cambium.store.files import holding_lock
 

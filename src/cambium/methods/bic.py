@@ -13,7 +13,7 @@ from cambium.data.stage import Stage
 from cambium.engine.optimising import Training
 from cambium.methods.rebalancing import RebalancingMethod
 from cambium.methods.registry import register
-from cambium.parts.correction import correct
+from cambium.parts.bias_correction import fit_bias_correction
 from cambium.parts.exemplars import rows_by_class
 from cambium.parts.heads import CorrectedHead
 
@@ -64,4 +64,4 @@ class BiC(RebalancingMethod):
             lr=0.05,
         )
         options: dict[str, Any] = {"start": stage.known, "shift_decay": settings.shift_decay}
-        correct(self.engine, self.head, logits, training, "correct", **options)
+        fit_bias_correction(self.engine, self.head, logits, training, "correct", **options)

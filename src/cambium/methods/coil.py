@@ -20,10 +20,10 @@ from cambium.engine.trainer import Trainer
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import RehearsalMethod
 from cambium.parts.exemplars import class_centres
+from cambium.parts.head_init import transport_rows
 from cambium.parts.heads import CosineHead, cosine
 from cambium.parts.losses import distillation
 from cambium.parts.snapshots import frozen_copy
-from cambium.parts.transport import transport_rows
 
 
 @register("coil")

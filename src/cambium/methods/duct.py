@@ -22,9 +22,9 @@ from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base import Inputs, Method, Need, Scores
 from cambium.methods.registry import register
 from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.parts.head_init import transport_plan
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
 from cambium.parts.losses import local_cross_entropy
-from cambium.parts.transport import transport_plan
 
 
 @register("duct")

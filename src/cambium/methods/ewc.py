@@ -13,7 +13,7 @@ from cambium.data.stage import Stage
 from cambium.engine.loss_output import Named
 from cambium.methods.penalising import PenaltyMethod, Sampled
 from cambium.methods.registry import register
-from cambium.parts.importance import FisherLabel
+from cambium.parts.regularization import FisherLabel
 
 
 @register("ewc")

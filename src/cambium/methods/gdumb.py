@@ -19,8 +19,7 @@ from cambium.engine.optimising import Schedule
 from cambium.methods.network import NetMethod
 from cambium.methods.registry import register
 from cambium.methods.tuning import AS_PUBLISHED
-from cambium.parts.memory import ImageMemory
-from cambium.parts.reservoir import greedily_balanced
+from cambium.parts.memory import ImageMemory, greedily_balanced
 
 
 @register("gdumb")

@@ -21,8 +21,8 @@ from cambium.engine.loss_output import Named
 from cambium.methods.registry import register
 from cambium.methods.rehearsal import ExemplarNet
 from cambium.methods.tuning import AS_PUBLISHED
+from cambium.parts.head_init import imprint
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
-from cambium.parts.imprinting import imprint
 from cambium.parts.snapshots import frozen_copy
 
 

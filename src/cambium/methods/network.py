@@ -20,8 +20,8 @@ from cambium.methods.base import Inputs, Method, Need, Offer, Scores
 from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.metrics import stage_of_classes
 from cambium.nets import kernels
+from cambium.parts.head_init import ImprintableHead
 from cambium.parts.heads import LinearHead, keeping_rows
-from cambium.parts.imprinting import Head
 from cambium.parts.snapshots import frozen_copy
 
 Softmax = Literal["current", "seen", "all"]
@@ -61,7 +61,7 @@ class NetMethod(Method):
 
         They cannot while a benchmark scores online, where no label may be used before its batch.
         """
-        fits = isinstance(self.head, Head)
+        fits = isinstance(self.head, ImprintableHead)
         return self.settings.head_start == "means" and fits and not self.engine.is_scored_online
 
     def check(self, stage: Stage) -> None:

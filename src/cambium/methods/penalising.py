@@ -16,10 +16,10 @@ from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Step
 from cambium.methods.network import NetMethod, Softmax
 from cambium.nets import kernels
-from cambium.parts.anchors import Anchor
-from cambium.parts.importance import (
+from cambium.parts.regularization import (
     FisherLabel,
     Objectives,
+    QuadraticPenalty,
     importances,
     log_likelihoods,
     measured_at_once,
@@ -38,7 +38,7 @@ class PenaltyMethod(NetMethod):
 
     def __init__(self, settings: Any, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.anchor = Anchor()
+        self.anchor = QuadraticPenalty()
 
     @property
     def weights(self) -> Named:

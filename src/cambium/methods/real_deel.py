@@ -16,9 +16,9 @@ from cambium.engine.optimising import Training
 from cambium.methods.der_dark import DarkReplay
 from cambium.methods.registry import register
 from cambium.methods.tuning import AS_PUBLISHED
-from cambium.parts.correction import correct
+from cambium.parts.bias_correction import fit_bias_correction
 from cambium.parts.heads import CorrectedHead
-from cambium.parts.reservoir import Policy
+from cambium.parts.memory import Policy
 
 
 @register("real-deel")
@@ -78,4 +78,4 @@ class RealDEEL(DarkReplay):
             lr=settings.calibration_lr,
         )
         batch = Batch(self.stored_logits(), labels.to(device))
-        correct(self.engine, self.head, batch, training, "calibrate", per_class=True)
+        fit_bias_correction(self.engine, self.head, batch, training, "calibrate", per_class=True)

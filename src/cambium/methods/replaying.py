@@ -19,8 +19,8 @@ from cambium.engine.trainer import Trainer
 from cambium.methods.base import Need, StreamMethod
 from cambium.methods.network import NetMethod
 from cambium.methods.tuning import AS_PUBLISHED
-from cambium.parts.imprinting import Head, imprint
-from cambium.parts.reservoir import Policy, Reservoir
+from cambium.parts.head_init import ImprintableHead, imprint
+from cambium.parts.memory import Policy, Reservoir
 
 
 class ReplayMethod(NetMethod, StreamMethod):
@@ -52,7 +52,7 @@ class ReplayMethod(NetMethod, StreamMethod):
 
     def grow(self, layout: Layout) -> None:
         super().grow(layout)
-        if self.settings.head_start == "means" and isinstance(self.head, Head):
+        if self.settings.head_start == "means" and isinstance(self.head, ImprintableHead):
             self._unstarted.update(layout.new)
 
     def start_rows(self, images: ImageSet, known: int) -> None:

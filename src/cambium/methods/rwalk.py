@@ -14,7 +14,7 @@ from cambium.engine.state import NamedTensors
 from cambium.methods.penalising import PenaltyMethod
 from cambium.methods.registry import register
 from cambium.parts.exemplars import Budget, Exemplars
-from cambium.parts.paths import Path
+from cambium.parts.regularization import PathIntegral
 
 
 @register("rwalk")
@@ -45,7 +45,10 @@ class RWalk(PenaltyMethod):
         settings, weights = self.settings, self.weights
         images = stage.images if self.memory is None else self.memory.with_stage(stage)
         fisher = {name: self.fisher.like(name, weight) for name, weight in weights.items()}
-        path, gained = Path(weights), {name: torch.zeros_like(w) for name, w in weights.items()}
+        path, gained = (
+            PathIntegral(weights),
+            {name: torch.zeros_like(w) for name, w in weights.items()},
+        )
 
         def score_the_path() -> None:
             for name, gain, distance in path.finish():

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from cambium.data.stage import Stage
 from cambium.methods.penalising import PenaltyMethod
 from cambium.methods.registry import register
-from cambium.parts.paths import Path
+from cambium.parts.regularization import PathIntegral
 
 
 @register("si")
@@ -23,7 +23,7 @@ class SynapticIntelligence(PenaltyMethod):
     settings: Settings
 
     def learn(self, stage: Stage) -> None:
-        path, damping = Path(self.weights), self.settings.damping
+        path, damping = PathIntegral(self.weights), self.settings.damping
         with self.sparing_other_heads(stage):
             for step in self.steps(stage, stage.images, self.settings.strength):
                 path.extend(step.gradients.tensors)

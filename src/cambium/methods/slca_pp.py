@@ -24,7 +24,7 @@ from cambium.methods.slca import SLCA
 from cambium.nets.backbone import Backbone
 from cambium.nets.insertions import Projection
 from cambium.parts.adaptations import projections
-from cambium.parts.losses import among
+from cambium.parts.losses import mask_logits
 from cambium.parts.low_rank import LowRankUpdates
 
 LOG_ZERO = math.log(1e-4)  # stands for the logarithm of a wrong class's target
@@ -85,7 +85,7 @@ class SLCAPlusPlus(AlignedMethod):
         self.trainer(stage, scales).fit(partial(self.loss, stage.present), stage.images.augmented())
 
     def loss(self, present: list[int], batch: Batch) -> dict[str, Tensor]:
-        logits = among(self.head(self.net(batch.pixels)), present)
+        logits = mask_logits(self.head(self.net(batch.pixels)), present)
         errors = F.cross_entropy(logits, batch.labels, reduction="none")
         return {
             "ce": self.settings.forward_weight * errors.mean(),

@@ -8,7 +8,7 @@ from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
 from cambium.errors import UnsuitableError
 from cambium.parts.exemplars import Encode
-from cambium.parts.imprinting import Head, first_of_each_class, imprint
+from cambium.parts.head_init import ImprintableHead, first_of_each_class, imprint
 from cambium.settings import Settings
 
 IMAGES_FOR_A_MEAN = 100
@@ -40,7 +40,9 @@ class Tuning(Settings):
             unscaled["scale_epochs"] = False
         return unscaled | values
 
-    def start_rows(self, head: Head, images: ImageSet, known: int, encode: Encode) -> None:
+    def start_rows(
+        self, head: ImprintableHead, images: ImageSet, known: int, encode: Encode
+    ) -> None:
         """Start the head's rows from `known` on as `head_start` says. They are random already."""
         if self.head_start == "random":
             return

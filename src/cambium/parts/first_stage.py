@@ -13,8 +13,8 @@ from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.nets.backbone import Backbone
 from cambium.parts.adaptations import Adapters, AdapterShape, ScalesAndShifts, VisualPrompts
+from cambium.parts.head_init import LOGIT_SCALE, first_of_each_class, imprint
 from cambium.parts.heads import CosineHead, LinearHead, torch_default
-from cambium.parts.imprinting import LOGIT_SCALE, first_of_each_class, imprint
 from cambium.parts.low_rank import LowRankUpdates
 
 Kind = Literal["none", "adapter", "ssf", "vpt-shallow", "vpt-deep", "lora", "mlp-lora", "finetune"]

@@ -13,7 +13,7 @@ from cambium.data.transfers import to_device
 Distance = Literal["mse", "l1"]
 
 
-def among(logits: Tensor, classes: Sequence[int]) -> Tensor:
+def mask_logits(logits: Tensor, classes: Sequence[int]) -> Tensor:
     """The logits, with all other classes ruled out."""
     mask = torch.full((logits.shape[1],), -torch.inf)
     mask[list(classes)] = 0
@@ -22,7 +22,7 @@ def among(logits: Tensor, classes: Sequence[int]) -> Tensor:
 
 def local_cross_entropy(logits: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
     """A softmax over `classes` alone, so that absent classes are not pushed down."""
-    return F.cross_entropy(among(logits, classes), labels)
+    return F.cross_entropy(mask_logits(logits, classes), labels)
 
 
 def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:

@@ -1,16 +1,20 @@
-"""A memory of whole images. It owns their bytes, so the original files may disappear."""
+"""Replay memories: a store of whole images, and a reservoir of tensors from a stream."""
 
+from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
+from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cambium.data.decoding import raw_pixels
 from cambium.data.images import ImageSet
 from cambium.data.metadata import without_metadata
 from cambium.data.sources import ArraySource, Source
+from cambium.data.transfers import to_device
 from cambium.data.view import View
-from cambium.engine.state import VariableState
+from cambium.engine.state import VariableState, padded_like
 
 
 class ImageMemory(VariableState):
@@ -63,3 +67,101 @@ def packed_files(files: list[bytes]) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _bare_files(images: ImageSet) -> list[bytes]:
     return [without_metadata(source.read()) for source in images.sources]
+
+
+Policy = Literal["reservoir", "balanced"]
+FIRST_ROWS = 8192  # a larger memory is allocated by doubling, so an ample capacity costs nothing
+
+
+class Reservoir(VariableState):
+    """After n offers, each is held with probability capacity / n (Vitter, 1985).
+
+    `balanced` admits items at that rate too, but evicts from a largest class, by their `labels`
+    (Buzzega et al., 2020, "Rethinking Experience Replay").
+    """
+
+    def __init__(self, capacity: int, policy: Policy = "reservoir") -> None:
+        super().__init__(offered=torch.tensor(0))
+        self.capacity, self.policy = capacity, policy
+        self.restored()
+
+    def restored(self) -> None:
+        self.offered = int(self.tensors["offered"])
+
+    def __len__(self) -> int:
+        return min(self.offered, self.capacity)
+
+    def offer(self, rng: np.random.Generator, **items: Tensor) -> None:
+        """Each tensor has one row for each item. Rows that were narrower are padded with zeros."""
+        before, count = self.offered, next(iter(items.values())).shape[0]
+        self.offered = before + count
+        self.tensors["offered"].fill_(self.offered)
+        admitted = {}
+        for number, draw in enumerate(rng.random(count).tolist(), before):
+            slot = number if number < self.capacity else int(draw * (number + 1))
+            if slot < self.capacity:
+                admitted[number - before] = slot
+        if not admitted:
+            return
+        slots: Iterable[int] = admitted.values()
+        if self.policy == "balanced":
+            slots = self._balanced(items["labels"], list(admitted), before, rng)
+        latest = dict(zip(slots, admitted, strict=True))
+        for name, values in items.items():
+            store = self._room(name, values)
+            if len(latest) == 1:  # a stream's usual case, at a fifth of the cost
+                store[next(iter(latest))] = values[next(iter(latest.values()))]
+            else:
+                places, rows = to_device(torch.tensor([*latest.items()]), store.device).unbind(1)
+                store.index_copy_(0, places, values.index_select(0, rows))
+
+    def sample(self, count: int, rng: np.random.Generator) -> dict[str, Tensor]:
+        """At most `count` different items."""
+        held = len(self)
+        return self.at(torch.from_numpy(rng.choice(held, min(count, held), replace=False)))
+
+    def at(self, slots: Tensor) -> dict[str, Tensor]:
+        return {
+            name: values.index_select(0, to_device(slots, values.device))
+            for name, values in self.tensors.items()
+            if values.ndim
+        }
+
+    def _balanced(
+        self, labels: Tensor, admitted: list[int], before: int, rng: np.random.Generator
+    ) -> Iterator[int]:
+        held = self._room("labels", labels).cpu().numpy().copy()
+        for row, label in zip(admitted, labels.cpu().numpy()[admitted], strict=True):
+            slot = before + row if before + row < self.capacity else _of_a_largest_class(held, rng)
+            held[slot] = label
+            yield slot
+
+    def _room(self, name: str, values: Tensor) -> Tensor:
+        store = self.tensors.get(name)
+        fits = store is not None and store.shape[0] >= len(self) and store.device == values.device
+        if store is None or not fits or store.shape[1:] != values.shape[1:]:
+            rows = min(self.capacity, max(FIRST_ROWS, 2 * len(self)))
+            self.tensors[name] = padded_like(values.new_empty(rows, *values.shape[1:]), store)
+        return self.tensors[name]
+
+
+def greedily_balanced(labels: np.ndarray, capacity: int, rng: np.random.Generator) -> np.ndarray:
+    """The positions that GDumb's sampler keeps of a stream with these labels."""
+    kept = np.arange(min(capacity, len(labels)))
+    held = labels[kept]
+    counts = np.bincount(held, minlength=labels.max() + 1).tolist()
+    seen = set(held.tolist())
+    for position, label in enumerate(labels[capacity:].tolist(), capacity):
+        seen.add(label)
+        if counts[label] < capacity // len(seen) or not counts[label]:
+            slot = _of_a_largest_class(held, rng)
+            counts[held[slot]] -= 1
+            counts[label] += 1
+            kept[slot], held[slot] = position, label
+    return kept
+
+
+def _of_a_largest_class(labels: np.ndarray, rng: np.random.Generator) -> int:
+    counts = np.bincount(labels)
+    slots = np.flatnonzero(counts[labels] == counts.max())
+    return int(slots[rng.integers(len(slots))])

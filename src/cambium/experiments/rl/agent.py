@@ -24,7 +24,7 @@ from cambium.errors import CambiumError, needs_extra
 from cambium.experiments.rl import methods
 from cambium.experiments.rl.environments import Env, Spaces
 from cambium.experiments.rl.options import Task
-from cambium.parts.reservoir import Reservoir
+from cambium.parts.memory import Reservoir
 from cambium.settings import Settings
 from cambium.store.files import write_atomically
 

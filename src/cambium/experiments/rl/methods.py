@@ -12,10 +12,9 @@ from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
 from cambium.engine.step import Gradients
 from cambium.errors import CambiumError, needs_extra
-from cambium.parts.anchors import Anchor
-from cambium.parts.importance import importances
 from cambium.parts.losses import Distance, dark_distance
-from cambium.parts.reservoir import Reservoir
+from cambium.parts.memory import Reservoir
+from cambium.parts.regularization import QuadraticPenalty, importances
 
 with needs_extra("Reinforcement learning", "rl"):
     from stable_baselines3.common.policies import ActorCriticPolicy
@@ -64,7 +63,7 @@ class AgentEWC(AgentMethod):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.anchor = Anchor()
+        self.anchor = QuadraticPenalty()
 
     @property
     def sample_size(self) -> int:

@@ -26,7 +26,7 @@ from cambium.experiments.ultrametric.options import LearnerOptions
 from cambium.experiments.ultrametric.streams import ORIGINAL, Replica, ShuffleProtocol
 from cambium.nets import scratch
 from cambium.nets.kernels import full_float32
-from cambium.parts.anchors import Anchor
+from cambium.parts.regularization import QuadraticPenalty
 
 Weights = Mapping[str, Tensor]
 Objective = Callable[[Tensor, slice], Tensor]
@@ -152,7 +152,7 @@ class Stack(nn.Module):
         copies = {name: t.expand(count, *t.shape).clone() for name, t in initial.items()}
         self.weights = VariableState(**copies)
         self.optimiser = Optimiser(Training(optimizer=options.optimizer, momentum=MOMENTUM))
-        self.anchor = Anchor().to(self.device)
+        self.anchor = QuadraticPenalty().to(self.device)
         self.keep(count)
 
     def keep(self, count: int) -> None:

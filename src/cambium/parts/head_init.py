@@ -1,15 +1,11 @@
-"""Weight imprinting: a new class's row of the head starts at the mean of its features.
-
-Qi, Brown and Lowe, "Low-Shot Learning with Imprinted Weights", arXiv 1712.07136. Training then
-starts from the nearest-mean classifier. A random row needs hundreds of updates to get that far,
-and its large early gradients damage a pre-trained net.
-"""
+"""Starting a head's new rows: at their classes' mean features, or by optimal transport."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cambium.data.images import ImageSet
 from cambium.parts.exemplars import class_centres, rows_by_class
@@ -17,7 +13,7 @@ from cambium.parts.heads import CosineHead, LinearHead
 
 LOGIT_SCALE = 16.0  # the first logits are about this times the cosine to each class's mean
 
-Head = LinearHead | CosineHead
+ImprintableHead = LinearHead | CosineHead
 
 
 def first_of_each_class(images: ImageSet, count: int, start: int = 0) -> ImageSet:
@@ -28,7 +24,9 @@ def first_of_each_class(images: ImageSet, count: int, start: int = 0) -> ImageSe
 
 
 @torch.no_grad()
-def imprint(head: Head, features: Tensor, labels: np.ndarray, old: Sequence[int]) -> None:
+def imprint(
+    head: ImprintableHead, features: Tensor, labels: np.ndarray, old: Sequence[int]
+) -> None:
     """Point the rows of the classes in `labels` at their mean features.
 
     They get the mean length and bias of the `old` rows, so that neither side is favoured.
@@ -48,3 +46,21 @@ def imprint(head: Head, features: Tensor, labels: np.ndarray, old: Sequence[int]
     head.weight[classes] = length * centres[classes].to(head.weight)
     if isinstance(head, LinearHead):
         head.bias[classes] = head.bias[old].mean() if old else 0.0
+
+
+def transport_plan(source: Tensor, target: Tensor, regularisation: float, norm: float) -> Tensor:
+    """(sources, targets): Sinkhorn's plan with uniform marginals, for the ℓ_p distance."""
+    import ot
+
+    cost = torch.cdist(source.double(), target.double(), p=norm).numpy()
+    masses = (np.full(count, 1 / count) for count in cost.shape)
+    plan = ot.sinkhorn(*masses, cost, regularisation, method="sinkhorn_log", warn=False)
+    return torch.from_numpy(plan)
+
+
+def transport_rows(
+    rows: Tensor, source: Tensor, target: Tensor, regularisation: float, norm: float
+) -> Tensor:
+    """Rows for the classes with centres `target`, as mixtures of the unit `rows` of `source`."""
+    plan = transport_plan(source, target, regularisation, norm)
+    return plan.to(rows).T @ F.normalize(rows.detach())

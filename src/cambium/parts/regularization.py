@@ -1,12 +1,9 @@
-"""How much each parameter matters, from the gradients of single examples.
-
-The square of a batch's mean gradient is no stand-in: near an optimum it is about 1 / batch of the
-mean of the squares.
-"""
+"""Parts of regularization methods: how much each weight matters, and the penalty that holds it."""
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -17,9 +14,10 @@ from cambium.engine.core import Engine
 from cambium.engine.hardware import is_out_of_memory
 from cambium.engine.inference import evaluating
 from cambium.engine.loss_output import Named
-from cambium.engine.step import TrainableParts
+from cambium.engine.state import NamedTensors
+from cambium.engine.step import Gradients, TrainableParts
 from cambium.errors import CambiumError
-from cambium.parts.uses import Uses, raised
+from cambium.parts.per_sample_gradients import PerSampleGradients, raised
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +127,7 @@ def _together(
     trained: dict[str, nn.Parameter], objectives: Objectives, batch: Batch, power: int
 ) -> Iterator[tuple[str, Tensor]] | None:
     """One backward pass for each objective, unless a parameter is used in an unknown way."""
-    with Uses(trained, len(batch)) as uses:
+    with PerSampleGradients(trained, len(batch)) as uses:
         values = list(objectives(batch))
     outputs, seen = [use.output for use in uses.found], {use.name for use in uses.found}
     if not (uses.understood and outputs):
@@ -148,3 +146,76 @@ def _together(
                     yield use.name, use.total(delta, power)
 
     return totals()
+
+
+class PathIntegral:
+    """Follows tensors that an optimiser changes in place."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self._start = {name: weight.clone() for name, weight in weights.items()}
+        self._last = {name: weight.clone() for name, weight in weights.items()}
+        self._gains = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+
+    def extend(self, gradients: Mapping[str, Tensor]) -> None:
+        """ω -= g Δθ, for the step that was really taken: under momentum it is not -lr g."""
+        for name, weight in self._weights.items():
+            if name in gradients:
+                self._gains[name].addcmul_(gradients[name], self._last[name].sub_(weight))
+            self._last[name].copy_(weight)
+
+    def finish(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each name with its ω and its displacement. The path then starts anew."""
+        for name, weight in self._weights.items():
+            gain, distance = self._gains[name], weight - self._start[name]
+            self._gains[name] = torch.zeros_like(gain)
+            self._start[name].copy_(weight)
+            yield name, gain, distance
+
+
+Tensors = Mapping[str, Tensor]
+
+
+class QuadraticPenalty(nn.Module):
+    """Σ_i Ω_i (θ_i - θ°_i)² + rest. Entries that a parameter has gained since have Ω = 0."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights, self.places = NamedTensors(), NamedTensors()
+        self.rest: Tensor
+        self.register_buffer("rest", torch.zeros(()))
+
+    def move(self, parameters: Tensors, importance: Tensors, decay: float = 1.0) -> None:
+        """One anchor, the latest: Ω ← decay Ω + importance, and θ° ← θ."""
+        for name, parameter in parameters.items():
+            self.weights.like(name, parameter).mul_(decay).add_(importance[name])
+            self.places.like(name, parameter).copy_(parameter.detach())
+
+    def add(self, parameters: Tensors, importance: Tensors, decay: float = 1.0) -> None:
+        """A further anchor beside the earlier ones, which `decay` weakens, at no further cost.
+
+        a (θ - x)² + b (θ - y)² = (a + b) (θ - m)² + a b (x - y)² / (a + b), with m their mean.
+        """
+        self.rest *= decay
+        for name, parameter in parameters.items():
+            weight, place = self.weights.like(name, parameter), self.places.like(name, parameter)
+            weight *= decay
+            share = (importance[name] / (weight + importance[name])).nan_to_num(nan=1.0)
+            self.rest += (weight * share * (parameter.detach() - place).square()).sum()
+            place.lerp_(parameter.detach(), share)
+            weight += importance[name]
+
+    @torch.no_grad()
+    def penalised(self, gradients: Gradients, parameters: Tensors, strength: float) -> Gradients:
+        """With `strength` times the penalty as a further term. Its gradient is 2 Ω (θ - θ°)."""
+        if not self.weights.tensors or not strength:
+            return gradients
+        tensors: Named = {}
+        total = self.rest.clone()
+        for name, parameter in parameters.items():
+            away = parameter - self.places.like(name, parameter)
+            pull = away * self.weights.like(name, parameter)
+            total += away.mul_(pull).sum()
+            tensors[name] = pull.mul_(2 * strength).add_(gradients.tensors.get(name, 0))
+        terms = gradients.terms | {"penalty": strength * total}
+        return replace(gradients, tensors=tensors, terms=terms)

@@ -11,10 +11,13 @@ from torch.testing import assert_close
 from cambium.engine.batches import Batch
 from cambium.engine.step import Gradients
 from cambium.nets.vit import ViT
-from cambium.parts.anchors import Anchor
-from cambium.parts.importance import importances, log_likelihoods
-from cambium.parts.paths import Path
-from cambium.parts.uses import Uses
+from cambium.parts.per_sample_gradients import PerSampleGradients
+from cambium.parts.regularization import (
+    PathIntegral,
+    QuadraticPenalty,
+    importances,
+    log_likelihoods,
+)
 
 
 def twice():
@@ -89,7 +92,7 @@ def jacobians(net, function, inputs):
 @pytest.mark.parametrize("body", BODIES)
 def test_usual_nets_need_one_backward_pass_for_a_batch(body):
     net, data = example(body)
-    with Uses(dict(net.named_parameters()), len(data)) as uses:
+    with PerSampleGradients(dict(net.named_parameters()), len(data)) as uses:
         net.eval()(data.pixels)
     assert uses.understood == (body not in ("used twice", "convolution", "grouped"))
 
@@ -139,7 +142,7 @@ def test_one_anchor_equals_the_sum_over_stages_and_spares_new_rows():
     stages = [
         (torch.randn(rows, 3), torch.rand(rows, 3).round(decimals=0) * rows) for rows in (2, 2, 4)
     ]
-    anchor, weight = Anchor(), torch.randn(5, 3, requires_grad=True)
+    anchor, weight = QuadraticPenalty(), torch.randn(5, 3, requires_grad=True)
     for place, importance in stages:
         live = place.clone()
         anchor.add({"w": live}, {"w": importance})
@@ -151,7 +154,7 @@ def test_one_anchor_equals_the_sum_over_stages_and_spares_new_rows():
 
 
 def test_an_online_anchor_decays_and_moves():
-    anchor = Anchor()
+    anchor = QuadraticPenalty()
     for place, importance in ((1.0, 4.0), (2.0, 1.0)):
         anchor.move({"w": torch.tensor([place])}, {"w": torch.tensor([importance])}, decay=0.5)
     found = anchor.penalised(Gradients({}, {}, 1), {"w": torch.tensor([5.0])}, 1)
@@ -160,7 +163,7 @@ def test_an_online_anchor_decays_and_moves():
 
 def test_the_path_integral_adds_up_to_the_fall_of_the_loss_under_adam():
     weight = torch.tensor([3.0, -2.0], requires_grad=True)
-    optimiser, path = torch.optim.Adam([weight], 0.01), Path({"w": weight.detach()})
+    optimiser, path = torch.optim.Adam([weight], 0.01), PathIntegral({"w": weight.detach()})
     for _ in range(100):
         weight.grad = 2 * weight.detach()
         optimiser.step()

@@ -31,7 +31,7 @@ class Use:
     total: Total
 
 
-class Uses(TorchFunctionMode):
+class PerSampleGradients(TorchFunctionMode):
     """Records the uses of these parameters within the block, for a batch of so many examples."""
 
     def __init__(self, parameters: Mapping[str, Tensor], examples: int) -> None:

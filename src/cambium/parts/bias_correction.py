@@ -11,7 +11,7 @@ from cambium.engine.trainer import Trainer
 from cambium.parts.heads import CorrectedHead
 
 
-def correct(
+def fit_bias_correction(
     engine: Engine,
     head: CorrectedHead,
     logits: Batch,
