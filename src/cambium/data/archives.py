@@ -33,6 +33,7 @@ def is_archive(path: str) -> bool:
 
 
 def require_modest_expansion(path: str, packed_size: int, unpacked_size: int) -> None:
+    """Refuse a file that unpacks to far more than images would."""
     if unpacked_size > max(GIB, MOST_EXPANSION * packed_size):
         raise CambiumError(
             f"{path} unpacks to more than the limit of {MOST_EXPANSION} times its size."
@@ -40,6 +41,7 @@ def require_modest_expansion(path: str, packed_size: int, unpacked_size: int) ->
 
 
 def open_archive(path: str) -> Folder:
+    """Return the folder that an archive holds."""
     archive = Archive(os.path.normpath(path))
     with _naming_damage(f"{path} cannot be read as an archive: "):
         if zipfile.is_zipfile(path) and not path.lower().endswith(".tar"):
@@ -52,6 +54,8 @@ def open_archive(path: str) -> Folder:
 
 
 class Member(NamedTuple):
+    """A file in an archive."""
+
     size: int
     fetch: Callable[[], bytes]
 
@@ -137,7 +141,7 @@ def _naming_damage(prefix: str) -> Iterator[None]:
 
 
 def _add_zip_members(archive: Archive) -> None:
-    """A zip file is read in place."""
+    """List a zip file, whose members are read in place."""
     file = zipfile.ZipFile(archive.path)
     lock = threading.Lock()  # ZipFile counts its open members without one
 
@@ -179,7 +183,7 @@ class _TarHeader(tarfile.TarInfo):
 
 
 def _add_tar_members(archive: Archive) -> None:
-    """A plain tar file is read in place. A compressed one cannot seek, so it goes to a spool."""
+    """List a tar file. A compressed one cannot seek, so its members go to a spool."""
     file = tarfile.open(archive.path, tarinfo=_TarHeader)  # noqa: SIM115
     weakref.finalize(archive, file.close)
     stream: Any = file.fileobj
@@ -211,7 +215,7 @@ def _add_tar_members(archive: Archive) -> None:
 
 
 def _link(archive: Archive, target: str) -> Member:
-    """A link leads to another member or nowhere, and never to the disk."""
+    """Return a link, which leads to another member or nowhere, and never to the disk."""
 
     def fetch() -> bytes:
         member = archive.members.get(os.path.normpath(target))
@@ -223,7 +227,10 @@ def _link(archive: Archive, target: str) -> Member:
 
 
 class Spool:
-    """Holds byte strings in a file without a name, which goes however the process ends."""
+    """A temporary file for images that cannot be read where they lie.
+
+    It has no name, so it goes however the process ends.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115

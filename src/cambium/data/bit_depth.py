@@ -25,12 +25,12 @@ DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's names for such dat
 
 
 def has_deep_colour(image: ImageFile.ImageFile) -> bool:
-    """Tells whether an image that is not yet loaded has 16 bits in each colour."""
+    """Tell whether an image that is not yet loaded has 16 bits in each colour."""
     return bool(image.tile) and all(DEEP_COLOUR.fullmatch(_raw_mode(t.args)) for t in image.tile)
 
 
 def deep_colours(high: Image.Image, reopen: Callable[[], ImageFile.ImageFile]) -> np.ndarray:
-    """Returns uint16 (H, W, 3) for a colour image, of which Pillow has kept only the high bytes.
+    """Return uint16 (H, W, 3) for a colour image, of which Pillow has kept only the high bytes.
 
     Reading the file once more, in the opposite byte order, gives the low bytes.
     """
@@ -40,7 +40,7 @@ def deep_colours(high: Image.Image, reopen: Callable[[], ImageFile.ImageFile]) -
 
 
 def value_span(values: np.ndarray) -> PixelRange:
-    """Returns an image's lowest and highest values, leaving out a few strays."""
+    """Return an image's lowest and highest values, leaving out a few strays."""
     cumulative = np.bincount(values.ravel()).cumsum()
     strays = int(STRAY_SHARE * values.size)
     low, high = np.searchsorted(cumulative, [strays + 1, values.size - strays])
@@ -48,7 +48,7 @@ def value_span(values: np.ndarray) -> PixelRange:
 
 
 def choose_range(low: int, high: int) -> PixelRange:
-    """Returns the range for images whose values together span `low` to `high`.
+    """Return the range for images whose values together span `low` to `high`.
 
     It is a camera's whole range if they use a third of that, and otherwise their own band.
     """
@@ -60,7 +60,7 @@ def choose_range(low: int, high: int) -> PixelRange:
 
 
 def to_8_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
-    """Scales uint16 values to uint8. Without a range, the image's own bit depth decides."""
+    """Scale uint16 values to uint8. Without a range, the image's own bit depth decides."""
     black, white = pixel_range or (0, _top_of_bit_depth(value_span(values)[1]))
     # A range may be chosen to clip a dark background, as in CT, but not to clip the subject.
     if (values > white).mean() > 0.5 or (values < black).mean() > 0.95:

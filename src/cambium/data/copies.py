@@ -31,7 +31,7 @@ GROUP_SLACK = 2  # two copies of one original may be twice as far from each othe
 
 
 def thumbnail(source: Source, pixel_range: PixelRange | None = None) -> np.ndarray:
-    """Returns the whole image as uint8 (SIDE, SIDE, 3)."""
+    """Return the whole image as uint8 (SIDE, SIDE, 3)."""
     image = source.open(_decoding(SIDE, pixel_range))
     return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
 
@@ -39,7 +39,7 @@ def thumbnail(source: Source, pixel_range: PixelRange | None = None) -> np.ndarr
 def group_copies(
     sources: Sequence[Source], thumbnails: np.ndarray, pixel_range: PixelRange | None = None
 ) -> np.ndarray:
-    """Returns for each image the first row of its group; an image without copies has its own.
+    """Return for each image the first row of its group; an image without copies has its own.
 
     The closest pairs are joined first. Every member must also resemble its group's anchor, so
     a series of photos that change little from one to the next does not become one group.
@@ -68,7 +68,7 @@ def group_copies(
 
 @cache
 def _decoding(side: int, pixel_range: PixelRange | None) -> View:
-    """Colour profiles are ignored, since programs that re-save a photo often just drop them."""
+    """Return a view that ignores colour profiles, which re-saving often just drops."""
     resize = DECODED_PER_CELL * side // 2  # a view decodes JPEGs to twice this
     return View(
         size=side, resize=resize, reduce_jpegs=True, colour_profiles=False, pixel_range=pixel_range
@@ -84,7 +84,7 @@ class _Detail:
         self.image = image.resize((FINE_SIDE, FINE_SIDE), Image.Resampling.BILINEAR)
 
     def distance(self, other: "_Detail") -> float:
-        """The largest share of the tolerance in any cell; 0 if the thumbnails show all there is."""
+        """Return the largest share of the tolerance in any cell, or 0 for small images."""
         side = min(self.side, other.side)
         if side <= SIDE:
             return 0
@@ -104,7 +104,7 @@ def _resemble(
 
 
 def _similar_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Yields the pairs of rows whose thumbnails are within the tolerances, the closest first."""
+    """Yield the pairs of rows whose thumbnails are within the tolerances, the closest first."""
     pairs = _candidate_pairs(thumbnails)
     distances = np.concatenate(
         [_distances(thumbnails[part[:, 0]], thumbnails[part[:, 1]]) for part in _in_parts(pairs)]
@@ -115,7 +115,7 @@ def _similar_pairs(thumbnails: np.ndarray) -> Iterator[tuple[int, int]]:
 
 
 def _candidate_pairs(thumbnails: np.ndarray) -> np.ndarray:
-    """Pairs each image with its nearest few, so that many alike images take no quadratic time."""
+    """Pair each image with its nearest few, so that many alike images take no quadratic time."""
     from scipy.spatial import KDTree
 
     points = np.concatenate([_coarse(part) @ LUMA for part in _in_parts(thumbnails)])
@@ -128,7 +128,7 @@ def _candidate_pairs(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For (N, SIDE, SIDE, 3) thumbnails, the largest share that they use of any tolerance."""
+    """Return the largest share of any tolerance that pairs of (SIDE, SIDE, 3) thumbnails use."""
     ours, theirs = first @ LUMA, second @ LUMA
     tolerance = _tolerance(ours, theirs)
     difference = np.abs(ours - theirs)
@@ -139,13 +139,13 @@ def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _tolerance(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """For each pair of (..., H, W) brightnesses. Plain images must agree more closely."""
+    """Return the tolerance of each pair of (H, W) brightnesses. Plain images have less."""
     contrast = np.maximum(ours.std((-2, -1)), theirs.std((-2, -1)))
     return np.clip(CONTRAST_SHARE * contrast, LEAST_TOLERANCE, MOST_TOLERANCE)
 
 
 def _coarse(thumbnails: np.ndarray) -> np.ndarray:
-    """Returns block means, as float32 (N, COARSE_SIDE, COARSE_SIDE, 3)."""
+    """Return block means, as float32 (N, COARSE_SIDE, COARSE_SIDE, 3)."""
     count, cell = len(thumbnails), SIDE // COARSE_SIDE
     bands = thumbnails.reshape(count, COARSE_SIDE, cell, SIDE * 3).sum(2, dtype=np.float32)
     return bands.reshape(count, COARSE_SIDE, COARSE_SIDE, cell, 3).mean(3) / cell

@@ -41,7 +41,8 @@ UPRIGHTING = {  # by EXIF orientation
 
 # Phones take 200 megapixels. Pillow warns above its setting and refuses twice as many, in all its
 # decoders, for the whole process. A program that has chosen its own setting keeps it.
-MOST_PIXELS, PILLOWS_SETTING = 210_000_000, 2**30 // 4 // 3
+MOST_PIXELS = 210_000_000
+PILLOWS_SETTING = 2**30 // 4 // 3
 if Image.MAX_IMAGE_PIXELS == PILLOWS_SETTING:
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -62,7 +63,7 @@ class Photo:
 
     @classmethod
     def read(cls, content: bytes, least_side: int | None = None) -> Self:
-        """Decodes a file; a JPEG at the smallest scale that leaves both sides `least_side` long."""
+        """Decode a file; a JPEG at the smallest scale that leaves both sides `least_side` long."""
         with _failures_explained(content):
             image = open_image(content)
             if image.format == "PPM" and image.mode == "RGB":
@@ -101,7 +102,7 @@ class Photo:
         return cls(_as_image(bit_depth.to_8_bits(deep, FULL_RANGE)), deep[..., :3])
 
     def crop(self, box: tuple[int, int, int, int]) -> Self:
-        """Returns the part from left, top to right, bottom, which must lie within the image."""
+        """Return the part from left, top to right, bottom, which must lie within the image."""
         left, top, right, bottom = box
         deep = None if self.deep is None else self.deep[top:bottom, left:right]
         return replace(self, image=self.image.crop(box), deep=deep)
@@ -109,7 +110,7 @@ class Photo:
     def rgb(
         self, pixel_range: PixelRange | None = None, colour_profiles: bool = True
     ) -> Image.Image:
-        """Returns the image in 8-bit RGB, with transparency on white. See `View` for the rest."""
+        """Return the image in 8-bit RGB, with transparency on white. See `View` for the rest."""
         image = self.image
         if self.deep is not None and pixel_range != FULL_RANGE:
             image = _as_image(bit_depth.to_8_bits(self.deep, pixel_range))
@@ -123,7 +124,7 @@ class Photo:
         return image if image.mode == "RGB" else image.convert("RGB")
 
     def as_file(self) -> bytes:
-        """Returns the photo as an uncompressed file."""
+        """Return the photo as an uncompressed file."""
         if self.deep is not None and not self._needs_8_bits():
             return raw_header(self.deep.shape, 65535) + self.deep.astype(">u2").tobytes()
         if self.profile:
@@ -132,16 +133,17 @@ class Photo:
         return raw_header((image.height, image.width, 3)) + image.tobytes()
 
     def saved_as(self, format: str) -> bytes:
-        """Returns the 8-bit image as a file that holds its pixels and its profile only."""
+        """Return the 8-bit image as a file that holds its pixels and its profile only."""
         image = self.image
         if image.mode not in ("L", "LA", "CMYK"):
             image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        bare, file = Image.frombytes(image.mode, image.size, image.tobytes()), io.BytesIO()
+        bare = Image.frombytes(image.mode, image.size, image.tobytes())
+        file = io.BytesIO()
         bare.save(file, format, icc_profile=self.profile)
         return file.getvalue()
 
     def _needs_8_bits(self) -> bool:
-        """Pillow writes no 16-bit colour file with a profile or transparency.
+        """Tell whether the photo has a profile or transparency, which 16-bit files would lose.
 
         Such images come from editors rather than sensors, and so use the whole range.
         """
@@ -159,7 +161,7 @@ def decode(
     pixel_range: PixelRange | None = None,
     colour_profiles: bool = True,
 ) -> Image.Image:
-    """Turns the bytes of a file into an upright RGB image; see `Photo.read` and `Photo.rgb`."""
+    """Turn the bytes of a file into an upright RGB image; see `Photo.read` and `Photo.rgb`."""
     with _failures_explained(content):
         image = Photo.read(content, least_side).rgb(pixel_range, colour_profiles)
     for key in APPLIED_METADATA:  # it must not be applied a second time
@@ -168,7 +170,7 @@ def decode(
 
 
 def open_image(content: bytes) -> ImageFile.ImageFile:
-    """Reads a file's header, and none of its pixels yet."""
+    """Read a file's header, and none of its pixels yet."""
     with _failures_explained(content):
         try:
             return Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
@@ -183,7 +185,7 @@ def open_image(content: bytes) -> ImageFile.ImageFile:
 
 
 def orientation(image: Image.Image) -> int:
-    """Returns the EXIF orientation, which is 1 for an upright image and for damaged metadata."""
+    """Return the EXIF orientation, which is 1 for an upright image and for damaged metadata."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Pillow's parser raises many types
@@ -192,7 +194,7 @@ def orientation(image: Image.Image) -> int:
 
 
 def as_file(image: Any) -> bytes:
-    """Returns a PIL image, an array or a tensor as the bytes of a lossless file."""
+    """Return a PIL image, an array or a tensor as the bytes of a lossless file."""
     if isinstance(image, Image.Image):
         with _failures_explained(b"an image"):
             return Photo.of_image(image).as_file()
@@ -206,13 +208,13 @@ def as_file(image: Any) -> bytes:
 
 @cache
 def raw_header(shape: tuple[int, ...], top: int = 255) -> bytes:
-    """Returns the header that makes a PGM or PPM file of the bytes of (H, W, 1 or 3) values."""
+    """Return the header that makes a PGM or PPM file of the bytes of (H, W, 1 or 3) values."""
     height, width, channels = shape
     return b"P%d %d %d %d\n" % (5 if channels == 1 else 6, width, height, top)
 
 
 def raw_pixels(file: np.ndarray) -> np.ndarray | None:
-    """Returns the pixels within the bytes of a plain PGM or PPM file, and None for any other."""
+    """Return the pixels within the bytes of a plain PGM or PPM file, and None for any other."""
     if header := RAW_HEADER.match(file.data):
         shape = (int(header[3]), int(header[2]), 1 if header[1] == b"5" else 3)
         dtype = np.dtype(np.uint8 if header[4] == b"255" else ">u2")
@@ -222,7 +224,7 @@ def raw_pixels(file: np.ndarray) -> np.ndarray | None:
 
 
 def as_arrays(images: Any) -> np.ndarray | None:
-    """Returns (N, H, W, 1 or 3) uncopied, if `images` is one array that needs no conversion."""
+    """Return (N, H, W, 1 or 3) uncopied, if `images` is one array that needs no conversion."""
     if hasattr(images, "detach"):
         images = images.detach().cpu().numpy() if str(images.dtype) == "torch.uint8" else None
     if not isinstance(images, np.ndarray) or images.dtype != np.uint8 or not images.size:
@@ -289,7 +291,7 @@ def _within(values: np.ndarray, top: int) -> np.ndarray:
 
 
 def effective_profile(image: Image.Image) -> bytes | None:
-    """Returns the image's profile, or None if applying it would change nothing.
+    """Return the image's profile, or None if applying it would change nothing.
 
     A profile that is damaged, or made for another colour space, is ignored as viewers ignore it.
     """
@@ -300,7 +302,7 @@ def effective_profile(image: Image.Image) -> bytes | None:
 
 
 def to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """Converts an 8-bit image from its `effective_profile`, and keeps its transparency."""
+    """Convert an 8-bit image from its `effective_profile`, and keep its transparency."""
     space = _colour_space(image)
     transform = _transform(profile, space)
     if transform is None:

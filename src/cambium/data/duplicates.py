@@ -1,4 +1,4 @@
-"""Identical files where they distort a result: under several labels, or in two splits."""
+"""Counting identical files where they distort a result: under several labels, or in two splits."""
 
 import logging
 
@@ -14,11 +14,12 @@ PAIRS_SHOWN = 3
 
 
 def under_several_labels(images: ImageSet) -> int:
-    """Gives a note that names the first few, and returns their number."""
+    """Count the files that have several labels, and name the first few in a note."""
     return _reported("under several labels", images, images.labels)
 
 
 def in_both_splits(train: ImageSet, test: ImageSet) -> int:
+    """Count the files that are in both sets, and name the first few in a note."""
     sides = np.repeat([0, 1], [len(train), len(test)])
     return _reported("in both training and test data", train + test, sides)
 

@@ -1,4 +1,4 @@
-"""A lazy, labelled set of images."""
+"""`ImageSet`: labelled images, which are decoded only when they are used."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,11 +15,26 @@ from cambium.errors import CambiumError, some
 
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Images, their labels and the view to see them through. No pixels are held."""
+    """Images with their labels, and the view through which a net sees them.
+
+    It holds no pixels and never changes, so subsets are cheap. `read_pair` makes one.
+
+    Args:
+        sources: Where each image is kept.
+        labels: int64 (N,), indices into `classes`, or -1 where there is no label.
+        classes: The names of the classes. Some may have no image in this set.
+        view: The preprocessing.
+
+    Example:
+        ```python
+        for label in images.present:
+            print(images.classes[label], len(images.of_classes([label])))
+        both = (images + images.subset([0, 1])).augmented()
+        ```
+    """
 
     sources: Sequence[Source]
     labels: np.ndarray
-    """int64 (N,), indices into `classes`; -1 where there is no label."""
     classes: tuple[str, ...]
     view: View = field(default_factory=View)
 
@@ -27,8 +42,18 @@ class ImageSet:
     def from_names(
         cls, sources: Sequence[Source], labels: Sequence[str], order: Iterable[str] | None = None
     ) -> Self:
-        """Classes follow `order`, or are sorted by name. Those without an image are left out."""
-        names.require_few_enough(len(distinct := set(labels)))
+        """Make a set from the name of each image's class.
+
+        Args:
+            sources: The images.
+            labels: A class name for each image.
+            order: The order of the classes, which is otherwise by name.
+
+        Returns:
+            A set whose classes are the names that have an image.
+        """
+        distinct = set(labels)
+        names.require_few_enough(len(distinct))
         tidied = {label: names.checked(label) for label in distinct}
         listed = sorted(tidied) if order is None else order
         classes = tuple(dict.fromkeys(tidied[name] for name in listed if name in tidied))
@@ -38,6 +63,7 @@ class ImageSet:
 
     @classmethod
     def unlabelled(cls, sources: Sequence[Source]) -> Self:
+        """Make a set of images without labels."""
         return cls(sources, np.full(len(sources), -1, np.int64), ())
 
     def __len__(self) -> int:
@@ -47,7 +73,7 @@ class ImageSet:
         return f"ImageSet({len(self)} images, {len(self.present)} classes)"
 
     def __add__(self, other: "ImageSet") -> Self:
-        """Both sets, through this one's view. One class list must begin with the other."""
+        """Join two sets under this one's view. One's classes must begin with the other's."""
         fewer, more = sorted((self.classes, other.classes), key=len)
         if more[: len(fewer)] != fewer:
             raise ValueError("Image sets that number their classes differently cannot be added.")
@@ -56,34 +82,59 @@ class ImageSet:
 
     @property
     def ids(self) -> list[bytes]:
+        """A hash of each image's file, which is read if that has not happened yet."""
         return [source.id for source in self.sources]
 
     @property
     def present(self) -> list[int]:
-        """The labels that occur, ascending."""
+        """The labels that occur, in ascending order."""
         return [label for label in np.unique(self.labels).tolist() if label >= 0]
 
     def subset(self, rows: ArrayLike | slice) -> Self:
-        """The images at these positions, or where this mask is true."""
-        if not isinstance(rows, slice):
+        """Choose images by position.
+
+        Args:
+            rows: Positions, a slice, or a boolean mask.
+
+        Returns:
+            Those images, with the same classes and view.
+        """
+        if isinstance(rows, slice):
+            sources = self.sources[rows]
+        else:
             rows = np.asarray(rows) if np.size(rows) else np.empty(0, np.int64)
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows
             sources = [self.sources[row] for row in rows.tolist()]
-            return type(self)(sources, self.labels[rows], self.classes, self.view)
-        return type(self)(self.sources[rows], self.labels[rows], self.classes, self.view)
+        return type(self)(sources, self.labels[rows], self.classes, self.view)
 
     def of_classes(self, labels: Iterable[int]) -> Self:
+        """Choose images by label.
+
+        Args:
+            labels: Indices into `classes`.
+
+        Returns:
+            The images with these labels, in their order and numbered as before.
+        """
         return self.subset(np.isin(self.labels, list(labels)))
 
     def with_view(self, view: View) -> Self:
+        """Return the same images under another view."""
         return replace(self, view=view)
 
     def augmented(self, **changes: Any) -> Self:
-        """The same images under random crops and flips, and any further changes to the view."""
+        """Switch on random crops and flips.
+
+        Args:
+            **changes: Further fields of the `View` to change, such as `flip=False`.
+
+        Returns:
+            The same images under the training view.
+        """
         return self.with_view(self.view.replace(augmented=True, **changes))
 
     def numbered_as(self, classes: Sequence[str]) -> Self:
-        """Labels matched by name to another class list, which must hold every present class."""
+        """Renumber the labels by another list of classes, which must name every present one."""
         rows = {names.key(name): row for row, name in enumerate(classes)}
         mapping = np.array([rows.get(names.key(name), -1) for name in self.classes], np.int64)
         if missing := [repr(self.classes[label]) for label in self.present if mapping[label] < 0]:

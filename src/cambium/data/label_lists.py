@@ -60,8 +60,8 @@ def read_label_list(path: Path, outputs: int | None = None) -> list[str]:
             return in_output_order(_parse_literal(literal[1]))
         if path.suffix.lower() == ".json":
             return in_output_order(_parse_literal(text))
-        labels = names_in_text(text)
-        if len(labels) - 1 == outputs and is_name_heading(labels[0]):
+        labels = _names_in_text(text)
+        if len(labels) - 1 == outputs and _is_name_heading(labels[0]):
             labels = labels[1:]
         return in_output_order(labels)
     except CambiumError as error:
@@ -130,12 +130,11 @@ def _name(label: Any) -> str:
 
 def _made_distinct(labels: list[str]) -> list[str]:
     """Add the output's number to the homonyms of a long list, and refuse any other repeat."""
-    counts = Counter(map(names.key, labels))
-    homonyms = [number for number, name in enumerate(labels) if counts[names.key(name)] > 1]
+    numbered = names.distinct_class_names(labels)
+    homonyms = [repr(new) for old, new in zip(labels, numbered, strict=True) if new != old]
     if homonyms and len(labels) >= LONG_LIST and 2 * len(homonyms) < len(labels):
-        for number in homonyms:
-            labels[number] += f" ({number})"
-        renamed = some([repr(labels[number]) for number in homonyms], 6)
+        labels = numbered
+        renamed = some(homonyms, 6)
         log.warning("Outputs that share a name now have their number after it: %s.", renamed)
     if repeated := [repr(name) for name, count in Counter(labels).items() if count > 1]:
         raise CambiumError(f"The labels have {some(repeated)} more than once.")
@@ -143,7 +142,7 @@ def _made_distinct(labels: list[str]) -> list[str]:
     return labels
 
 
-def names_in_text(text: str) -> list[str]:
+def _names_in_text(text: str) -> list[str]:
     """Return the names in the order of their numbers, or else in the order of their lines."""
     padding = LIST_DELIMITERS + ' "\xa0'
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(padding)]
@@ -160,12 +159,12 @@ def names_in_text(text: str) -> list[str]:
     return [_unquoted(label) for label in _without_synsets(labels)]
 
 
-def is_name_heading(cell: str) -> bool:
+def _is_name_heading(cell: str) -> bool:
     return names.outline(cell).rstrip(":") in NAME_HEADINGS
 
 
 def _from_table(lines: list[str], delimiter: str) -> list[str] | None:
-    """Return None unless the lines are a table with this delimiter."""
+    """Return the names in a table, or None unless the lines are one with this delimiter."""
     titles = next((n for n, line in enumerate(lines) if delimiter in line), len(lines))
     body = lines[titles:]
     if not body or titles > MOST_HEADING_LINES or not all(delimiter in line for line in body):
@@ -190,7 +189,7 @@ def _from_table(lines: list[str], delimiter: str) -> list[str] | None:
         return _names_in_rows(rows[start:], rows[start - 1] if start else [], numbered=True)
     if titles or not is_tight:
         return None  # These are names that contain the delimiter.
-    if any(map(is_name_heading, rows[0])) and sum(map(bool, rows[0])) > 1:
+    if any(map(_is_name_heading, rows[0])) and sum(map(bool, rows[0])) > 1:
         return _names_in_rows(rows[1:], rows[0], numbered=False)
     return _names_in_rows(rows, [], numbered=False)
 
@@ -235,7 +234,7 @@ def _number_column(columns: dict[int, Cells], headings: dict[int, str]) -> int |
     headed = headed or [place for place in whole if headings.get(place) in ("label", "class")]
     if len(whole) == len(columns) == 2 and not headed:  # The names are numbers too.
         return whole[0]
-    is_optional = not headed and any(map(is_name_heading, headings.values()))
+    is_optional = not headed and any(map(_is_name_heading, headings.values()))
     # Under an unknown heading, numbers from 1 may well count photos.
     for first in (0,) if is_optional else (0, 1):
         if counting := [place for place in headed or whole if _counts_from(first, columns[place])]:
@@ -269,7 +268,7 @@ def _name_column(columns: dict[int, Cells], headings: dict[int, str]) -> Cells:
     unheaded = [
         cells
         for place, cells in filled.items()
-        if not headings.get(place) or is_name_heading(headings[place])
+        if not headings.get(place) or _is_name_heading(headings[place])
     ]
     candidates = list(worded.values()) or unheaded
     if len(candidates) != 1:

@@ -17,7 +17,10 @@ SEQUENCE_LIMIT = ("a sequence", 256 * MIB)
 
 
 def read_label_sequence(path: Path, classes: Sequence[str]) -> np.ndarray:
-    """Labels are names, the last parts of nested names, or else positions in `classes`."""
+    """Return the position in `classes` of each label in a file.
+
+    Labels are names, the last parts of nested names, or else positions themselves.
+    """
     ends = [name.rpartition("/")[2] for name in classes]
     known = {names.key(end): row for row, end in enumerate(ends) if ends.count(end) == 1}
     known |= {names.key(name): row for row, name in enumerate(classes)}

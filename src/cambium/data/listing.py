@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Protocol
 
 from cambium.data.decoding import is_image_name
 from cambium.data.sources import Source
@@ -23,6 +24,7 @@ SYSTEM_NAMES = frozenset(
 
 
 def is_system_name(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or belongs to the drive."""
     return name[0] == "." or name.lower() in SYSTEM_NAMES
 
 
@@ -80,12 +82,6 @@ class Disk:
 DISK = Disk()
 
 
-class Entries(NamedTuple):
-    folders: list["Folder"]
-    images: list[str]
-    other_files: list[str]
-
-
 class Folder:
     """A folder's visible content, in name order."""
 
@@ -98,28 +94,23 @@ class Folder:
         return self.path
 
     @cached_property
-    def _entries(self) -> Entries:
+    def _entries(self) -> tuple[list[str], list[str]]:
         folders, files = self.storage.entries(self.path)
-        entries = Entries([], [], [])
-        for name in sorted(folders):
-            if not is_system_name(name):
-                entries.folders.append(Folder(os.path.join(self.path, name), self.storage))
-        for name in sorted(files):
-            if name[0] != ".":
-                (entries.images if is_image_name(name) else entries.other_files).append(name)
-        return entries
+        return sorted(folders), sorted(name for name in files if name[0] != ".")
 
-    @property
+    @cached_property
     def folders(self) -> list["Folder"]:
-        return self._entries.folders
+        names = filterfalse(is_system_name, self._entries[0])
+        return [Folder(os.path.join(self.path, name), self.storage) for name in names]
 
-    @property
+    @cached_property
     def images(self) -> list[str]:
-        return self._entries.images
+        return list(filter(is_image_name, self._entries[1]))
 
-    @property
+    @cached_property
     def other_files(self) -> list[str]:
-        return self._entries.other_files
+        images = set(self.images)
+        return [name for name in self._entries[1] if name not in images]
 
     @cached_property
     def image_folders(self) -> list["Folder"]:
@@ -127,6 +118,7 @@ class Folder:
         return [each for each in self.folders if any(below.images for _, below in each.walk())]
 
     def image_paths(self) -> list[str]:
+        """Return the paths of the images in this folder itself."""
         prefix = os.path.join(self.path, "")
         return [prefix + name for name in self.images]
 
@@ -198,6 +190,7 @@ class Document:
         return self.folder.storage.open(self.path)
 
     def text(self, kind: str, limit: int) -> str:
+        """Return the content as text. `kind` names such files in the refusal of one too large."""
         require_within_limit(self.path, self.folder.storage.size(self.path), kind, limit)
         with self.open() as file:
             return as_text(file.read(), self.path)

@@ -12,14 +12,16 @@ from cambium.data.decoding import Photo, effective_profile, open_image, orientat
 # A marker that is followed by a length, or the end of the image. Within the compressed data, a
 # byte 0xFF is followed by 0 or by a restart marker, 0xD0 to 0xD7.
 JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
-END_OF_IMAGE, START_OF_SCAN, FIRST_APPLICATION = 0xD9, 0xDA, 0xE0
+END_OF_IMAGE = 0xD9
+START_OF_SCAN = 0xDA
+FIRST_APPLICATION = 0xE0
 JFIF_BYTES = 12  # up to its thumbnail
 PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 REDUCED_SIDE = 1024  # of a photo that is reduced; the smallest training crop keeps 224 pixels of it
 
 
 def without_metadata(content: bytes) -> bytes:
-    """Returns a file with the same pixels, orientation and colour profile, and nothing else.
+    """Return a file with the same pixels, orientation and colour profile, and nothing else.
 
     JPEG and PNG keep their compressed data. Other formats become PNG, and are reduced if they are
     large, since a phone's HEIC photo would grow tenfold.
@@ -42,14 +44,14 @@ def without_metadata(content: bytes) -> bytes:
 
 
 def _orientation_only(image: Image.Image) -> bytes:
-    """Returns an EXIF block with that one tag, or nothing for an upright image."""
+    """Return an EXIF block with that one tag, or nothing for an upright image."""
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation(image)
     return b"" if orientation(image) == 1 else exif.tobytes()
 
 
 def _bare_jpeg(content: bytes, exif: bytes, keeps_profile: bool) -> bytes:
-    """Drops comments, application segments, and the previews and videos after the image."""
+    """Drop comments, application segments, and the previews and videos after the image."""
     parts = [content[:2]]
     if exif:
         parts.append(_jpeg_segment(FIRST_APPLICATION + 1, exif))
@@ -77,7 +79,9 @@ def _jpeg_segment(kind: int, payload: bytes) -> bytes:
 
 
 def _bare_png(content: bytes, exif: bytes, keeps_profile: bool) -> bytes:
-    parts, start, kind = [content[:8]], 8, b""
+    parts = [content[:8]]
+    start = 8
+    kind = b""
     while start < len(content) and kind != b"IEND":
         kind = content[start + 4 : start + 8]
         end = start + 12 + int.from_bytes(content[start : start + 4])  # length, kind, data, CRC

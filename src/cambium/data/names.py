@@ -1,4 +1,4 @@
-"""When two spellings name the same class."""
+"""Class names: tidying them, and telling when two spellings name the same class."""
 
 import re
 import unicodedata
@@ -15,14 +15,15 @@ WHOLE_NUMBER = re.compile(r"(-?)([0-9]+)(\.0+)?")
 
 
 def tidy(name: str) -> str:
-    """Composed accents (macOS decomposes them), and single spaces between words only.
+    """Compose accents, which macOS decomposes, and leave single spaces between words only.
 
-    Exports of a fixed width pad with NUL.
+    NUL counts as a space, since exports of a fixed width pad with it.
     """
     return " ".join(unicodedata.normalize("NFC", name).replace("\0", " ").split())
 
 
 def checked(name: str) -> str:
+    """Tidy a name, and refuse one that is empty or not valid Unicode."""
     if not tidy(name):
         raise CambiumError("A class name is empty.")
     if SURROGATE.search(name):  # how Python holds a file name's undecodable bytes
@@ -32,7 +33,7 @@ def checked(name: str) -> str:
 
 @lru_cache(2**17)
 def key(name: str) -> str:
-    """Equal for names that differ only in case, spacing or Unicode form.
+    """Return a key that is equal for names that differ only in case, spacing or Unicode form.
 
     A single letter keeps its case: `A` and `a` are two classes in datasets of characters.
     """
@@ -41,7 +42,7 @@ def key(name: str) -> str:
 
 
 def outline(name: str) -> str:
-    """Equal for names that may be one class, although their keys differ: `RedWine`, `red_wine`."""
+    """Return a looser key, which is equal for likely spellings such as `RedWine` and `red_wine`."""
     return re.sub(r"[\s_\-\u200b-\u200d\ufeff]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -51,6 +52,7 @@ def require_few_enough(classes: int) -> None:
 
 
 def require_distinct(names: Iterable[str]) -> None:
+    """Refuse names that differ only in letter case."""
     seen: dict[str, str] = {}
     for name in names:
         other = seen.setdefault(key(name), name)

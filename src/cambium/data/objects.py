@@ -29,7 +29,22 @@ from cambium.errors import CambiumError, some
 
 
 def read_pair(images: Any, labels: Any, classes: Sequence[str] | None = None) -> ImageSet:
-    """`images` has one entry per label. With `classes`, labels are indices into it."""
+    """Make an image set from images and their labels.
+
+    Args:
+        images: An array or tensor of images, or a list or column of arrays, PIL images, paths or
+            open files. Pixels are integers in 0..255, `uint16`, or floats in 0..1.
+        labels: A name or a whole number for each image.
+        classes: The names of the classes, where the labels are indices into this list.
+
+    Returns:
+        The labelled images. Classes follow `classes`, or else are sorted by number or by name.
+
+    Example:
+        ```python
+        images = read_pair(np.zeros((3, 8, 8), np.uint8), [1, 0, 1], classes=["cat", "dog"])
+        ```
+    """
     if isinstance(images, str | os.PathLike) or not hasattr(images, "__len__"):
         raise CambiumError("With labels, give a list or an array that has one image per label.")
     if (arrays := as_arrays(images)) is not None:
@@ -40,29 +55,15 @@ def read_pair(images: Any, labels: Any, classes: Sequence[str] | None = None) ->
 
 
 def read_dataset(dataset: Any) -> ImageSet:
-    """A torch dataset of (image, label). Its `classes`, if it has them, name the labels."""
+    """Read a torch dataset of (image, label). Its `classes`, if it has them, name the labels."""
     rows, base = _unwrap_subsets(dataset)
-    if getattr(base, "target_transform", None) is None and _is_plain_image_folder(base):
-        paths, targets = zip(*(base.samples[row] for row in rows), strict=True)
-        return read_pair(paths, targets, base.classes)
-    lock = threading.Lock()  # datasets are written for processes, not threads
-
-    def item(row: int) -> tuple[Any, Any]:
-        with lock:
-            found = dataset[row]
-        if isinstance(found, dict) and {"image", "label"} <= set(found):
-            return found["image"], found["label"]
-        if not isinstance(found, tuple | list) or len(found) < 2:
-            raise CambiumError("A dataset's items must be (image, label) pairs.")
-        return found[0], found[1]
-
-    def content(row: int) -> bytes:
-        return content_of(item(row)[0])
-
-    sources = [Source(f"item {row}", partial(content, row)) for row in range(len(dataset))]
-    renumbered = getattr(base, "target_transform", None) is not None
-    classes = None if renumbered else getattr(base, "classes", None)
-    return _labelled(sources, [item(row)[1] for row in range(len(dataset))], classes)
+    keeps_labels = getattr(base, "target_transform", None) is None
+    if keeps_labels and _is_plain_image_folder(base):
+        labels = [base.samples[row][1] for row in rows]
+        return _labelled(_dataset_files(base, rows), labels, base.classes)
+    labels = [_item_label(dataset[row]) for row in range(len(dataset))]
+    classes = getattr(base, "classes", None) if keeps_labels else None
+    return _labelled(_dataset_images(dataset), labels, classes)
 
 
 def read_unlabelled(inputs: Any) -> ImageSet:
@@ -73,6 +74,9 @@ def read_unlabelled(inputs: Any) -> ImageSet:
         return ImageSet.unlabelled(_table_images(table))
     is_indexed = hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
     if is_indexed and "torch" in library_of(inputs) and not hasattr(inputs, "shape"):
+        rows, base = _unwrap_subsets(inputs)
+        if _is_plain_image_folder(base):
+            return ImageSet.unlabelled(_dataset_files(base, rows))
         return ImageSet.unlabelled(_dataset_images(inputs))
     if isinstance(inputs, Mapping) and not is_image_object(inputs):
         keys = some(list(map(repr, inputs)))
@@ -83,12 +87,13 @@ def read_unlabelled(inputs: Any) -> ImageSet:
     )
 
 
+def _dataset_files(image_folder: Any, rows: Sequence[int]) -> list[Source]:
+    return [Source.file(os.fspath(image_folder.samples[row][0])) for row in rows]
+
+
 def _dataset_images(dataset: Any) -> list[Source]:
     """Return the images of a torch dataset, whose items may come with labels."""
-    rows, base = _unwrap_subsets(dataset)
-    if _is_plain_image_folder(base):
-        return [Source.file(base.samples[row][0]) for row in rows]
-    lock = threading.Lock()
+    lock = threading.Lock()  # datasets are written for processes, not threads
 
     def content(row: int) -> bytes:
         with lock:
@@ -100,8 +105,19 @@ def _dataset_images(dataset: Any) -> list[Source]:
     return [Source(f"item {row}", partial(content, row)) for row in range(len(dataset))]
 
 
+def _item_label(item: Any) -> Any:
+    if isinstance(item, dict) and {"image", "label"} <= set(item):
+        return item["label"]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise CambiumError("A dataset's items must be (image, label) pairs.")
+    return item[1]
+
+
 def _is_one_image(inputs: Any) -> bool:
-    """Of three axes, NumPy has channels last and torch first; otherwise they are grey images."""
+    """Tell one image from several.
+
+    Of three axes, NumPy has channels last and torch first; otherwise they are grey images.
+    """
     shape: Sequence[int] = getattr(inputs, "shape", ())
     if len(shape) == 3:
         return shape[2] in (1, 3, 4) or (shape[0] == 3 and not isinstance(inputs, np.ndarray))
@@ -112,6 +128,7 @@ def _is_one_image(inputs: Any) -> bool:
 
 
 def _sources(row: int, image: Any) -> Iterator[Source]:
+    """Yield one image, or all that a folder, an archive or a Parquet file holds."""
     path = os.fspath(image) if isinstance(image, str | os.PathLike) else ""
     if os.path.isdir(path):
         yield from _folder_images(Folder(path))
@@ -150,6 +167,7 @@ def _table_images(table: DataTable) -> list[Source]:
 
 
 def _labelled(sources: Sequence[Source], labels: Any, classes: Sequence[str] | None) -> ImageSet:
+    """Check a program's labels, which are names or numbers, and pair them with the images."""
     if isinstance(labels, str) or not hasattr(labels, "__len__"):
         raise CambiumError("Labels must be a list or an array with one entry per image.")
     if len(sources) != len(labels) or not sources:
@@ -181,18 +199,20 @@ def _label(row: int, label: Any) -> int | str:
 
 
 def _unwrap_subsets(dataset: Any) -> tuple[Sequence[int], Any]:
+    """Return the rows that torch's `Subset`s choose, and the dataset within them."""
     from torch.utils.data import Subset
 
     if not len(dataset):
         raise CambiumError("The dataset is empty.")
     rows: Sequence[int] = range(len(dataset))
     while type(dataset) is Subset:
-        rows, dataset = [int(dataset.indices[row]) for row in rows], dataset.dataset
+        rows = [int(dataset.indices[row]) for row in rows]
+        dataset = dataset.dataset
     return rows, dataset
 
 
 def _is_plain_image_folder(dataset: Any) -> bool:
-    """Its files go through our decoder, which unlike torchvision's turns photos upright."""
+    """Tell whether a dataset's files can go through our decoder, which turns photos upright."""
     from torchvision.datasets import ImageFolder
 
     return type(dataset) is ImageFolder and dataset.transform is None

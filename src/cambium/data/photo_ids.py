@@ -40,7 +40,7 @@ class PhotoKey(NamedTuple):
 
 
 def facts_of(content: bytes) -> bytes:
-    """Decodes a file in full, and returns one record of `FACTS`."""
+    """Decode a file in full, and return one record of `FACTS`."""
     width, height = open_image(content).size
     with _one_huge_photo if width * height > HUGE_PIXELS else nullcontext():
         photo = Photo.read(content)
@@ -51,7 +51,8 @@ def facts_of(content: bytes) -> bytes:
             digest.update(
                 image.crop((0, top, image.width, min(top + rows, image.height))).tobytes()
             )
-    plain_id, span = digest.digest()[:ID_BYTES], (0, 0)
+    plain_id = digest.digest()[:ID_BYTES]
+    span = (0, 0)
     if photo.profile:
         digest.update(photo.profile)
     if photo.deep is not None:
@@ -63,13 +64,13 @@ def facts_of(content: bytes) -> bytes:
 
 
 def id_of_array(pixels: np.ndarray) -> bytes:
-    """Returns the hash that a lossless file of these uint8 (H, W, 1 or 3) would have."""
+    """Return the hash that a lossless file of these uint8 (H, W, 1 or 3) would have."""
     rgb = pixels.repeat(3 // pixels.shape[2], axis=2)
     return hashlib.sha256(raw_header(rgb.shape) + rgb.tobytes()).digest()[:ID_BYTES]
 
 
 def pixel_ids(facts: np.ndarray, view: View) -> list[bytes]:
-    """Returns each photo's hash. What the view does not look at is no part of it."""
+    """Return each photo's hash. What the view does not look at is no part of it."""
     by_profile = (facts["has_profile"] > 0) & view.applies_profiles
     by_depth = (facts["is_deep"] > 0) & (view.pixel_range != FULL_RANGE)
     ids: list[bytes] = np.where(

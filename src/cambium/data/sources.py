@@ -20,21 +20,23 @@ ID_BYTES = 16
 
 
 class Source:
-    """A name for messages, and a way to get the image as the bytes of a file."""
+    """One image: its name for messages, and a way to get it as the bytes of a file."""
 
     __slots__ = ("_fetch", "_id", "name")
 
     def __init__(self, name: str, fetch: Callable[[], bytes]) -> None:
-        self.name, self._fetch = name, fetch
+        self.name = name
+        self._fetch = fetch
         self._id: bytes | None = None
 
     @classmethod
     def file(cls, path: str) -> Self:
+        """Return the source of an image file on the disk."""
         return cls(path, partial(_read_file, path))
 
     @property
     def id(self) -> bytes:
-        """A hash of the content: equal for equal files, whatever their names."""
+        """A hash of the content, which is equal for equal files whatever their names."""
         if self._id is None:
             self.read()
         assert self._id is not None
@@ -42,22 +44,23 @@ class Source:
 
     @property
     def known_id(self) -> bytes | None:
-        """`id`, if that takes no reading."""
+        """The `id` if the image has been read, and otherwise None."""
         return self._id
 
     def read(self) -> bytes:
+        """Return the image's bytes. Refuse them if they differ from those read before."""
         try:
             content = self._content()
         except (OSError, ValueError, CambiumError) as error:
             raise self._failure(getattr(error, "strerror", None) or error) from error
-        found = hashlib.sha256(content).digest()[:ID_BYTES]
-        if self._id not in (None, found):  # its features would be cached under the old hash
+        digest = hashlib.sha256(content).digest()[:ID_BYTES]
+        if self._id not in (None, digest):  # its features would be cached under the old hash
             raise self._failure("changed while in use (a dataset must not transform at random)")
-        self._id = found
+        self._id = digest
         return content
 
     def open(self, view: View | None = None) -> Image.Image:
-        """Decodes the image to upright RGB, as the view asks."""
+        """Decode the image to upright RGB, as the view asks."""
         content = self.read()
         with self.named_in_errors():
             if view is None:
@@ -66,6 +69,7 @@ class Source:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
+        """Put the image's name before any error that is raised within."""
         try:
             yield
         except CambiumError as error:
@@ -84,7 +88,9 @@ class ArraySource(Source):
     __slots__ = ("pixels",)
 
     def __init__(self, name: str, pixels: np.ndarray) -> None:
-        self.name, self.pixels, self._id = name, pixels, None
+        self.name = name
+        self.pixels = pixels
+        self._id = None
 
     def open(self, view: View | None = None) -> Image.Image:
         if self.pixels.shape[2] == 1:
@@ -141,8 +147,8 @@ def source_of(image: Any, name: str) -> Source:
     if isinstance(image, str | os.PathLike):
         return Source.file(os.fspath(image))
     if is_open_file(image):
-        own_names = (getattr(image, attribute, None) for attribute in ("filename", "name"))
-        name = next((each for each in own_names if each and isinstance(each, str)), name)
+        file_names = (getattr(image, attribute, None) for attribute in ("filename", "name"))
+        name = next((each for each in file_names if each and isinstance(each, str)), name)
         image = _read_open_file(image, name)
     return Source(name, partial(content_of, image))
 
@@ -174,6 +180,7 @@ def _read_open_file(file: Any, name: str) -> bytes:
 
 
 def content_of(image: Any) -> bytes:
+    """Return an image in any form as the bytes of a file."""
     if isinstance(image, str | os.PathLike | dict) or is_open_file(image):
         if isinstance(image, dict) and "bytes" not in image:
             raise CambiumError("a dict is not an image")

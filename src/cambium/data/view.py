@@ -25,10 +25,17 @@ Box = tuple[int, int, int, int]
 
 
 class View(Settings):
-    """How a decoded image becomes a network's input.
+    """The preprocessing that turns a decoded image into a network's input.
 
     The clean view resizes and takes the centre. The augmented view takes a random crop and resizes
-    it bilinearly, or shifts the clean view; it may then mirror it.
+    it bilinearly, or shifts the clean view; it may then mirror it. Each field below is a keyword
+    argument, and `replace` returns a changed copy.
+
+    Example:
+        ```python
+        view = cambium.View(size=128, resize=128, squash=True, mean=[0.5] * 3, std=[0.5] * 3)
+        model = cambium.Model(preprocess=view)
+        ```
     """
 
     size: int = Field(default=224, ge=1, le=MAX_SIZE)
@@ -71,6 +78,7 @@ class View(Settings):
 
     @property
     def applies_profiles(self) -> bool:
+        """Whether photos are converted to sRGB by their colour profiles."""
         return self.colour_profiles is not False
 
     @property
@@ -88,32 +96,41 @@ class View(Settings):
         return self.augmented and self.shift is None
 
     def at_size(self, size: int) -> Self:
-        """The same framing at another resolution."""
+        """Scale the view, and keep its framing.
+
+        Args:
+            size: The side of the square that the network is to see.
+
+        Returns:
+            A view whose resize, border and shift are scaled by the same factor.
+        """
         border, resize = (size * length // self.size for length in (self.border, self.resize))
         shift = self.shift and size * self.shift // self.size
         resize = max(size - 2 * border, resize)
         return self.replace(size=size, resize=resize, border=border, shift=shift)
 
     def identity(self) -> dict[str, Any]:
-        """What decides the pixels of the clean view."""
+        """Return the fields that decide the pixels of the clean view."""
         return self.model_dump(exclude={"augmented", "crop_area", "shift", "flip", "jitter"})
 
     def completed_by(self, other: "View") -> Self:
-        """Returns this view, with the other's choices of decoding where it has made none."""
+        """Return this view, with the other's choices of decoding where it has made none."""
         undecided = [name for name in DECODING_CHOICES if getattr(self, name) is None]
         return self.replace(**{name: getattr(other, name) for name in undecided})
 
     @property
     def least_side(self) -> int | None:
+        """The length to which a JPEG's shorter side may be reduced while it is decoded."""
         return 2 * self.resize if self.reduce_jpegs else None
 
     def resized(self, width: int, height: int) -> tuple[int, int]:
-        """An image's sides before the centre crop."""
+        """Return an image's width and height before the centre crop."""
         short = min(width, height)
         across, down = (short, short) if self.squash else (width, height)
         return self.resize * across // short, self.resize * down // short
 
     def centre(self, image: Image.Image) -> Image.Image:
+        """Return the clean view of an image."""
         longest = MAX_ASPECT * min(image.size)
         if max(image.size) > longest and not self.squash:
             image = _middle(image, *(min(side, longest) for side in image.size))
@@ -123,15 +140,24 @@ class View(Settings):
         return ImageOps.expand(framed, self.border) if self.border else framed
 
     def augment(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
+        """Return a random crop of an image, resized and perhaps mirrored."""
         crop = image.crop(self.random_box(*image.size, rng))
         crop = crop.resize((self.size, self.size), Image.Resampling.BILINEAR)
         return crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirrors(rng) else crop
 
     def mirrors(self, rng: np.random.Generator) -> bool:
+        """Draw whether to mirror an image."""
         return self.flip and rng.random() < 0.5
 
     def normalise(self, pixels: "Tensor") -> "Tensor":
-        """(B, H, W, C) in 0..255 to float32 (B, C, H, W), channels last in memory."""
+        """Turn pixels into a net's input.
+
+        Args:
+            pixels: (B, H, W, C) in 0..255.
+
+        Returns:
+            Normalised float32 (B, C, H, W), with the channels last in memory.
+        """
         scaled = pixels / 255 if pixels.is_floating_point() else pixels.float().div_(255)
         if any(self.mean) or self.std != (1, 1, 1):
             mean, std = _on_device(self.mean, self.std, self.channels, pixels.device)
@@ -139,7 +165,7 @@ class View(Settings):
         return scaled.permute(0, 3, 1, 2)
 
     def random_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
-        """Inception's crop: uniform area, log-uniform aspect, ten tries, then the centre."""
+        """Draw Inception's crop: uniform area, log-uniform aspect, ten tries, then the centre."""
         narrow, wide = CROP_ASPECTS
         for _ in range(10):
             area = width * height * rng.uniform(*self.crop_area)
@@ -149,7 +175,8 @@ class View(Settings):
                 left = int(rng.integers(width - across + 1))
                 top = int(rng.integers(height - down + 1))
                 return left, top, left + across, top + down
-        across, down = min(width, round(height * wide)), min(height, round(width / narrow))
+        across = min(width, round(height * wide))
+        down = min(height, round(width / narrow))
         return middle_box((width, height), across, down)
 
 
@@ -163,6 +190,7 @@ def _on_device(
 
 
 def middle_box(sides: tuple[int, int], width: int, height: int) -> Box:
+    """Return the box of this width and height in the middle of an image."""
     left, top = round((sides[0] - width) / 2), round((sides[1] - height) / 2)
     return left, top, left + width, top + height
 

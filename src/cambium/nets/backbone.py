@@ -1,4 +1,4 @@
-"""A pre-trained net's identity, and the net itself once something needs it."""
+"""`Backbone`: a pre-trained net's description, and the net itself once something needs it."""
 
 import contextlib
 import copy
@@ -44,23 +44,24 @@ class Memo(BaseModel):
     stamp: tuple[int, ...]
 
     @classmethod
-    def recalled(cls, memo: Path) -> Self | None:
-        """None if the memo is missing or damaged, or its weights' file has changed."""
+    def recalled(cls, file: Path) -> Self | None:
+        """Read a memo. Return None if it is missing or damaged, or its weights have changed."""
         with contextlib.suppress(CambiumError, OSError, ValueError, TypeError):
-            checksum, content = read_json(memo)
+            checksum, content = read_json(file)
             if checksum == fingerprints.of_json(content):
-                known = cls.model_validate(content)
-                return known if known.stamp == files.stamp(known.path) else None
+                memo = cls.model_validate(content)
+                return memo if memo.stamp == files.stamp(memo.path) else None
         return None
 
-    def write(self, memo: Path) -> None:
+    def write(self, file: Path) -> None:
         content = self.model_dump(mode="json")
         with contextlib.suppress(CambiumError, OSError):  # a read-only cache only costs time
-            files.inside(files.cache_folder(), memo.parent.name)
+            files.inside(files.cache_folder(), file.parent.name)
             text = json.dumps([fingerprints.of_json(content), content])
-            files.write_atomically(memo, text.encode())
+            files.write_atomically(file, text.encode())
 
     def read(self) -> StateDict:
+        """Read the weights, and refuse them if they are no longer those described."""
         from cambium.nets.checkpoints import read_weights
 
         weights = read_weights(self.path)
@@ -71,49 +72,81 @@ class Memo(BaseModel):
 
 
 class Backbone:
-    """Not a module: a method that holds one leaves the pre-trained weights out of its state."""
+    """A pre-trained net that methods share, and that is loaded only when it is first needed.
+
+    A method has it as `self.backbone`. It is not a module, so the pre-trained weights stay out of
+    the method's saved state.
+
+    Args:
+        description: What is known without loading the net.
+        weights: A function that returns the state dict.
+        net: The net, if it is already built.
+
+    Example:
+        ```python
+        backbone = Backbone.open("vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+        head = torch.nn.Linear(backbone.width, 10)
+        logits = head(backbone.net(torch.zeros(2, 3, 224, 224)))
+        ```
+    """
 
     def __init__(
         self, description: Description, weights: Callable[[], StateDict], net: Net | None = None
     ) -> None:
-        self.description, self.weights = description, weights
+        self.description = description
+        self.weights = weights
         self.device = torch.device("cpu")
-        self._net, self._placed = net, self.device
+        self._net = net
+        self._net_device = self.device
         self._lock = threading.Lock()
 
     @classmethod
     def open(cls, name: str, weights: Path | None = None, size: int | None = None) -> Self:
-        """See `locate_backbone` for the forms of `name`. `size` defaults to the weights' own."""
-        local = is_local(name) or weights is not None
+        """Find a pre-trained backbone, and download it if necessary.
+
+        Args:
+            name: A timm name, `hf-hub:owner/repository`, `torchvision:NAME`, or a path.
+            weights: A checkpoint to use instead of the published weights.
+            size: The side of the input in pixels. It defaults to the weights' own.
+
+        Returns:
+            The backbone. One that was opened before loads nothing until its net is used.
+        """
+        has_local_weights = is_local(name) or weights is not None
         request = [name, weights and str(weights.resolve()), size, version("timm"), MEMO_FORMAT]
-        memo = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
+        memo_file = files.cache_folder() / "backbones" / f"{fingerprints.of_json(request)}.json"
         # A folder's config.json, like a user's code, may change without the weights.
-        if not (is_local(name) or is_users_own(name)) and (known := Memo.recalled(memo)):
-            read = known.read
-            return cls(known.description, cache(lambda: _owned(read())) if local else read)
+        may_change = is_local(name) or is_users_own(name)
+        if not may_change and (memo := Memo.recalled(memo_file)):
+            read = memo.read
+            return cls(
+                memo.description, cache(lambda: _owned(read())) if has_local_weights else read
+            )
         from cambium.nets.building import MismatchError
         from cambium.nets.checkpoints import read_weights
         from cambium.nets.classifiers import unwrap
 
         architecture, path = locate_backbone(name, weights)
-        path, stamp = path.absolute(), files.stamp(path)
-        exact = name if name.startswith(HUB_PREFIX) else architecture.name
-        tensors = _owned(read_weights(path)) if local else read_weights(path)
-        hub_name = None if local else exact
+        path = path.absolute()
+        stamp = files.stamp(path)
+        exact_name = name if name.startswith(HUB_PREFIX) else architecture.name
+        tensors = _owned(read_weights(path)) if has_local_weights else read_weights(path)
+        hub_name = None if has_local_weights else exact_name
         try:
-            built = cls.from_weights(architecture, tensors, size, hub_name)
+            backbone = cls.from_weights(architecture, tensors, size, hub_name)
         except MismatchError:
             # A training checkpoint gets no memo, which would stand for all the file's tensors.
             return cls.from_weights(architecture, unwrap(architecture, tensors), size, hub_name)
-        known = Memo(description=built.description, path=path, stamp=stamp)
-        if not local:  # local weights stay in memory: saving must not depend on their file
-            built.weights = known.read
-        known.write(memo)
-        return built
+        memo = Memo(description=backbone.description, path=path, stamp=stamp)
+        # Local weights stay in memory: saving must not depend on their file.
+        if not has_local_weights:
+            backbone.weights = memo.read
+        memo.write(memo_file)
+        return backbone
 
     @classmethod
     def untrained(cls, name: str, view: View, seed: int) -> Self:
-        """A `scratch:` net for this view. Its random weights stand where pre-trained ones would."""
+        """Create a `scratch:` net, whose random weights stand where pre-trained ones would."""
         architecture = Architecture(name=name.lower(), view=view)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -129,6 +162,7 @@ class Backbone:
         size: int | None = None,
         hub_name: str | None = None,
     ) -> Self:
+        """Build a backbone from a state dict, and measure its width."""
         size = size or architecture.view.size
         try:
             net = _build(architecture, weights, size)
@@ -148,40 +182,64 @@ class Backbone:
         return cls(description, lambda: weights, net)
 
     def __deepcopy__(self, memo: object) -> Self:
-        """Snapshots of a method share its frozen weights."""
+        """Return this very backbone, so that copies of a method share its frozen weights."""
         return self
 
     @property
     def name(self) -> str:
+        """The architecture's name, with timm's tag if it has one."""
         return self.description.architecture.name
 
     @property
     def pretrained(self) -> bool:
+        """Whether the weights were trained, and not drawn at random."""
         return not scratch.is_scratch(self.name)
 
     @property
     def width(self) -> int:
+        """The length of the pooled feature, which is what a head takes as its input."""
         return self.description.width
 
     @property
     def depth(self) -> int:
+        """The number of blocks of a plain ViT. Any other net is refused as unsuitable."""
         if self.description.depth is None:
             raise UnsuitableError(f"This method needs a plain ViT, and {self.name} is not one.")
         return self.description.depth
 
     @property
     def net(self) -> Net:
-        """The shared frozen net. Call it; never change it."""
+        """The frozen net that all users of the backbone share. Call it, but never change it.
+
+        Example:
+            ```python
+            features = backbone.net(pixels)  # float32 (B, backbone.width)
+            ```
+        """
         with self._lock:
             if self._net is None:
-                known = self.description
-                self._net = _build(known.architecture, self.weights(), known.size)
-            if self._placed != self.device:
-                self._net, self._placed = self._net.to(self.device), self.device
+                architecture = self.description.architecture
+                self._net = _build(architecture, self.weights(), self.description.size)
+            if self._net_device != self.device:
+                self._net = self._net.to(self.device)
+                self._net_device = self.device
             return self._net
 
     def trainable_copy(self, only: Callable[[str], bool] = lambda name: True) -> Net:
-        """Parameters whose names are not chosen stay the backbone's: shared, and not saved."""
+        """Copy the net for a method to train.
+
+        Args:
+            only: Chooses the parameters to train by their names. The others stay the backbone's:
+                they are shared, frozen and not saved.
+
+        Returns:
+            A net in evaluation mode, whose chosen parameters require gradients.
+
+        Example:
+            ```python
+            net = backbone.trainable_copy(only=lambda name: "norm" in name)
+            ```
+        """
         frozen = {name: p for name, p in self.net.named_parameters() if not only(name)}
         net = copy.deepcopy(self.net, {id(parameter): parameter for parameter in frozen.values()})
         for name, parameter in frozen.items():
@@ -192,7 +250,7 @@ class Backbone:
 
 
 def _build(architecture: Architecture, weights: StateDict, size: int) -> Net:
-    """An MLP is built without importing timm, which takes longer than it takes to train."""
+    """Build the frozen net. An MLP needs no timm, whose import takes longer than its training."""
     if not scratch.is_scratch(architecture.name):
         from cambium.nets.building import build
 
@@ -208,5 +266,5 @@ def _build(architecture: Architecture, weights: StateDict, size: int) -> Net:
 
 
 def _owned(weights: StateDict) -> StateDict:
-    """safetensors maps the file, which its owner may overwrite."""
+    """Copy the tensors, since safetensors maps a file that its owner may overwrite."""
     return {name: tensor.clone() for name, tensor in weights.items()}

@@ -23,7 +23,7 @@ class MismatchError(CambiumError):
 
 
 def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) -> Net:
-    """The frozen net without its classifier, for inputs of this size."""
+    """Build the frozen net without its classifier, for inputs of this size."""
     model, classifier = headless(architecture)
     expected = model.state_dict()
     given = {name: tensor for name, tensor in weights.items() if name not in classifier}
@@ -41,12 +41,13 @@ def build(architecture: Architecture, weights: Mapping[str, Tensor], size: int) 
 
 
 def wrapped(model: Any) -> Net:
+    """Freeze a model, and wrap it as a `ViT` if it is a plain one or else as a `Net`."""
     net = ViT(model) if _is_plain_vit(model) else Net(_tuned(model))
     return net.requires_grad_(False).eval()
 
 
 def headless(architecture: Architecture) -> tuple[Any, list[str]]:
-    """The untrained model without its classifier, and the names of the classifier's tensors."""
+    """Return the untrained model without its classifier, and the names of that one's tensors."""
     if architecture.name.startswith(TORCHVISION_PREFIX):
         return _torchvision_headless(registered(architecture.name)[0].name)
     model = _create(architecture)
@@ -89,7 +90,7 @@ def _create(architecture: Architecture) -> Any:
 
 
 def _converted(weights: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Checkpoints under their authors' own names, renamed by the architecture's converter."""
+    """Rename a checkpoint's tensors from their authors' names, by timm's own converter."""
     convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
     try:
         return convert(dict(weights), model) if convert else weights
@@ -106,6 +107,7 @@ def _other_shapes(given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -
 
 
 def require_match(given: Mapping[str, Tensor], expected: Mapping[str, Tensor], name: str) -> None:
+    """Refuse weights with tensors that are missing, unexpected or of another shape."""
     absent = [key for key in expected if key not in given]
     differences = {
         "wrong shape": _other_shapes(given, expected),
@@ -131,6 +133,7 @@ def _is_plain_vit(model: Any) -> bool:
 
 
 def _tuned(model: Any) -> Any:
+    """Swap in the layers of `kernels`, and lay the filters out with their channels last."""
     faster: dict[type, type] = {
         torch.nn.Conv2d: kernels.Convolution,
         torch.nn.Linear: kernels.Linear,

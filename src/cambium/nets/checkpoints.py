@@ -5,7 +5,7 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -87,7 +87,7 @@ def _load(path: Path) -> Any:
     if header[4:] == b"\0\0\0\0{":  # The length of its JSON header, and the start of that.
         return safetensors.torch.load_file(path)
     if not header.startswith(b"PK"):
-        return read_legacy(path, _stand_in)
+        return _read_legacy(path)
     refused = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     stand_ins: list[Any] = [(_stand_in(name), name) for name in refused]
     with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
@@ -110,19 +110,21 @@ def _tensors_in(content: Any, depth: int = MOST_NESTING) -> Iterator[tuple[str, 
                 yield f"{key}.{name}", tensor
 
 
-def read_legacy(path: Path, stand_in: Callable[[str], type]) -> Any:
-    """Return the content, with `stand_in(name)` for every class but tensors and ordered dicts.
+def _read_legacy(path: Path) -> Any:
+    """Read a file of torch before 1.6, such as torchvision's published DenseNet weights.
 
-    A damaged file can raise any type of error.
+    Recent torch opens these only by running what they name; this looks up no name in any module.
+    The format is five pickles (magic number, version, system, content, storage keys) and then each
+    storage's length and bytes. A damaged file can raise any type of error.
     """
     with path.open("rb") as file:
-        if _Unpickler(file, stand_in).load() != torch.serialization.MAGIC_NUMBER:
+        if _Unpickler(file).load() != torch.serialization.MAGIC_NUMBER:
             raise pickle.UnpicklingError("torch did not write it")
         for _ in ("version", "system"):
-            _Unpickler(file, stand_in).load()
-        unpickler = _Unpickler(file, stand_in, most_bytes=path.stat().st_size)
+            _Unpickler(file).load()
+        unpickler = _Unpickler(file, most_bytes=path.stat().st_size)
         content = unpickler.load()
-        for key in _Unpickler(file, stand_in).load():
+        for key in _Unpickler(file).load():
             storage = unpickler.storages.pop(key)
             length = int.from_bytes(file.read(8), "little")
             filled = file.readinto(storage.view(torch.uint8).numpy().data)
@@ -136,11 +138,8 @@ def read_legacy(path: Path, stand_in: Callable[[str], type]) -> Any:
 class _Unpickler(pickle.Unpickler):
     """Builds tensors as views of empty storages, which the caller fills afterwards."""
 
-    def __init__(
-        self, file: BinaryIO, stand_in: Callable[[str], type], most_bytes: int = 0
-    ) -> None:
+    def __init__(self, file: BinaryIO, most_bytes: int = 0) -> None:
         super().__init__(file, encoding="latin1")
-        self.stand_in = stand_in
         self.bytes_left = most_bytes
         self.storages: dict[str, Tensor] = {}
 
@@ -156,7 +155,7 @@ class _Unpickler(pickle.Unpickler):
                 )
             case "torch._utils._rebuild_parameter" | "torch.nn.parameter.Parameter":
                 return lambda tensor, *_: tensor
-        return self.stand_in(f"{module}.{name}")
+        return _stand_in(f"{module}.{name}")
 
     def persistent_load(self, identifier: Any) -> Any:
         if identifier[0] == "module":  # The class of a whole pickled model, with its source.

@@ -25,6 +25,8 @@ TRAINING_STATE = re.compile(
 
 
 class Classifier(NamedTuple):
+    """A trained net with its linear head."""
+
     weights: dict[str, Tensor]
     """Under the architecture's own names, the head's included."""
     weight: Tensor
@@ -75,16 +77,17 @@ def unwrap(architecture: Architecture, checkpoint: Mapping[str, Tensor]) -> dict
 
 
 def _find_net(checkpoint: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> _Parts:
-    own_names = {_plain(name): name for name in expected}
+    """Sort a checkpoint's tensors into the net's body, its other tensors, and the rest."""
+    net_names = {_plain(name): name for name in expected}
     tensors = {_plain(name): tensor for name, tensor in checkpoint.items()}
-    required = [name for name in own_names if not name.endswith("num_batches_tracked")]
+    required = [name for name in net_names if not name.endswith("num_batches_tracked")]
     prefix, other_copies = _net_prefix(tensors, required)
     parts = _Parts({}, {}, {})
     for name, tensor in tensors.items():
         short_name = name.removeprefix(prefix)
         is_inside = name.startswith(prefix)
-        if is_inside and short_name in own_names:
-            parts.body[own_names[short_name]] = tensor
+        if is_inside and short_name in net_names:
+            parts.body[net_names[short_name]] = tensor
         elif is_inside and not TRAINING_STATE.search(short_name):
             parts.inside[short_name] = tensor
         elif not (is_inside or name.startswith(other_copies) or TRAINING_STATE.search(name)):

@@ -13,34 +13,58 @@ Site = Literal["norm1", "qkv", "proj", "norm2", "fc1", "fc2"]
 
 @dataclass(frozen=True)
 class BlockInsertions:
-    """Insertions into one block. B is the batch size, or 1 for what all images share.
+    """What a method inserts into one block of a ViT.
 
-    `adapter`, `after` and `beside` must treat each token alone: in the last block they are given
-    only the tokens that are read.
+    B is the batch size, or 1 for what all images share. `adapter`, `after` and `beside` must treat
+    each token alone, since in the last block they are given only the tokens that are read.
+
+    Args:
+        tokens: (B, L, D), which are attended to in this block and then dropped, as in VPT-deep.
+        prefix: Keys and values, each (B, L, D), which go before the block's own projected ones.
+        adapter: Reads the residual stream after attention. Its output is added beside the MLP's.
+        after: Replaces the output y of `norm1`, `qkv`, `proj`, `norm2`, `fc1` or `fc2` by f(y), as
+            in scale and shift. At `fc1` that happens before the activation.
+        beside: Adds f(x) to the output of `qkv`, `proj`, `fc1` or `fc2`, as low-rank updates do.
+        attention: Replaces softmax(q kᵀ / √d) v. All four are (B, heads, tokens, d).
+        block: Replaces the whole block.
+
+    Example:
+        ```python
+        width = backbone.width
+        lora = nn.Sequential(nn.Linear(width, 4, bias=False), nn.Linear(4, 3 * width, bias=False))
+        first_block = BlockInsertions(beside={"qkv": lora})
+        features = backbone.net(pixels, Insertions(blocks={0: first_block}))
+        ```
     """
 
     tokens: Tensor | None = None
-    """(B, L, D), attended to in this block and then dropped (VPT-deep)."""
     prefix: tuple[Tensor, Tensor] | None = None
-    """Keys and values, each (B, L, D), put in front of the block's own after their projection."""
     adapter: Function | None = None
-    """Reads the residual stream after attention; its output is added beside the MLP's."""
     after: Mapping[Site, Function] = field(default_factory=dict)
-    """Replaces a layer's output y by f(y): scale and shift. At `fc1`, before the activation."""
     beside: Mapping[Projection, Function] = field(default_factory=dict)
-    """Adds f(x) to a projection's output: low-rank updates."""
     attention: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
-    """Replaces softmax(q kᵀ / √d) v; all four are (B, heads, tokens, d)."""
     block: Function | None = None
-    """Replaces the whole block."""
 
 
 @dataclass(frozen=True)
 class Insertions:
+    """What a method inserts into a ViT for one call. The net itself never changes.
+
+    Args:
+        prompts: (B, L, D), or (1, L, D) for all images. They go between the class token and the
+            patches, and are carried through all blocks.
+        blocks: The insertions into single blocks, by their positions from 0.
+        after_patches: Changes the projected patches, before class token and positions are added.
+        after_norm: Changes the output of the final LayerNorm.
+
+    Example:
+        ```python
+        prompts = nn.Parameter(torch.zeros(1, 5, backbone.width))
+        features = backbone.net(pixels, Insertions(prompts=prompts), readout="prompts")
+        ```
+    """
+
     prompts: Tensor | None = None
-    """(B, L, D), put between the class token and the patches and carried through all blocks."""
     blocks: Mapping[int, BlockInsertions] = field(default_factory=dict)
     after_patches: Function | None = None
-    """Applied to the patch projection, before class token and positions are added."""
     after_norm: Function | None = None
-    """Applied to the output of the final LayerNorm."""

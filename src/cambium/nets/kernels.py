@@ -20,12 +20,12 @@ SAFE_SUM = 1e25  # of exponentials: values and gradients still fit beside it in 
 
 _dtype: ContextVar[torch.dtype] = ContextVar("dtype", default=torch.float32)
 
-REDUCED = ("tf32", "bf16")
+REDUCED_PRECISIONS = ("tf32", "bf16")
 
 
 @contextmanager
 def computing_in(dtype: torch.dtype) -> Iterator[None]:
-    """Sets the precision of every net called in this block, on this thread."""
+    """Set the precision of every net called in this block, on this thread."""
     token = _dtype.set(dtype)
     try:
         with full_float32 if dtype == torch.float32 else nullcontext():
@@ -35,6 +35,7 @@ def computing_in(dtype: torch.dtype) -> Iterator[None]:
 
 
 def autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Return the context in which a net computes at the current precision."""
     if torch.compiler.is_exporting():
         return nullcontext()
     dtype = _dtype.get()
@@ -43,7 +44,7 @@ def autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
-    """`layer(x)`, then the exact GELU if asked for."""
+    """Return `layer(x)`, after the exact GELU if that is asked for."""
     if _suits_onednn(x):
         return onednn.packed_linear(x, layer, _dtype.get(), gelu)
     y = F.linear(x, layer.weight, layer.bias)
@@ -51,18 +52,19 @@ def linear(x: Tensor, layer: nn.Linear, gelu: bool = False) -> Tensor:
 
 
 class Convolution(nn.Conv2d):
-    """Without gradients it keeps its weights converted, instead of converting at each call."""
+    """A convolution that keeps its weights converted between calls without gradients."""
 
     def forward(self, x: Tensor) -> Tensor:
-        usual = self.padding_mode == "zeros" and not isinstance(self.padding, str) and x.ndim == 4
-        usual = usual and not torch.is_grad_enabled()
-        if usual and _suits_onednn(x) and onednn.can_convolve(_dtype.get()):
+        is_usual = self.padding_mode == "zeros" and not isinstance(self.padding, str)
+        if not is_usual or x.ndim != 4 or torch.is_grad_enabled():
+            return super().forward(x)
+        if _suits_onednn(x) and onednn.can_convolve(_dtype.get()):
             return onednn.convolution(x, self, _dtype.get())
         return super().forward(x)
 
 
 class Linear(nn.Linear):
-    """The same for the linear layers of nets that are no plain ViTs."""
+    """A linear layer that keeps its weights converted between calls without gradients."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if torch.is_grad_enabled() else linear(x, self)
@@ -74,7 +76,7 @@ def _suits_onednn(x: Tensor) -> bool:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """softmax(q kᵀ / √d) v over (batch, heads, tokens, d)."""
+    """Return softmax(q kᵀ / √d) v, for tensors of (batch, heads, tokens, d)."""
     if q.dtype != torch.bfloat16 or not q.is_cpu:
         return F.scaled_dot_product_attention(q, k, v)
     # Here two products take half of the fused kernel's time, and a bare exp a third of softmax's.
@@ -87,10 +89,12 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Compute attention with ordinary operators, which have second derivatives."""
     return attention_weights(q, k) @ v
 
 
 def attention_weights(q: Tensor, k: Tensor) -> Tensor:
+    """Return softmax(q kᵀ / √d)."""
     return _scores(q, k).softmax(-1)
 
 
@@ -104,8 +108,8 @@ def _scores(q: Tensor, k: Tensor) -> Tensor:
 class _FullFloat32:
     """A context in which float32 convolutions and matrix products keep all their bits.
 
-    torch's switches are process-wide, so the first thread to enter sets them and the last to leave
-    puts back what the program had.
+    By default, torch rounds the inputs of a GPU's convolutions to TF32. Its switches are
+    process-wide, so the first thread to enter sets them and the last to leave puts them back.
     """
 
     def __init__(self) -> None:
@@ -125,7 +129,7 @@ class _FullFloat32:
                 switches.append((backends.cudnn.conv, backends.cudnn))
                 switches.append((backends.cuda.matmul, backends.cudnn))
             for switch, parent in switches:
-                if switch.fp32_precision in REDUCED:
+                if switch.fp32_precision in REDUCED_PRECISIONS:
                     self._set(switch, parent)
             self._users += 1
 

@@ -12,12 +12,13 @@ from cambium.data.view import View
 from cambium.errors import CambiumError, suggestion
 from cambium.store.documents import read_json
 
-HUB_PREFIX, TORCHVISION_PREFIX = "hf-hub:", "torchvision:"
+HUB_PREFIX = "hf-hub:"
+TORCHVISION_PREFIX = "torchvision:"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Architecture(BaseModel):
-    """Enough to build the net without its weights."""
+    """What it takes to build a net without its weights."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -26,6 +27,24 @@ class Architecture(BaseModel):
     arguments: dict[str, Any] = {}
     view: View
     """The preprocessing that the weights were trained with."""
+
+
+class Description(BaseModel):
+    """What a saved model and a result record of their backbone, which takes seconds to load."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    architecture: Architecture
+    hub_name: str | None
+    """The name to download it by; None for weights from a local file."""
+    fingerprint: str
+    """A hash of the checkpoint's tensors."""
+    size: int
+    """The side of the input in pixels."""
+    width: int
+    """The length of the pooled feature."""
+    depth: int | None
+    """The number of blocks of a plain ViT; None for any other net."""
 
 
 def locate_backbone(backbone: str, weights: Path | None) -> tuple[Architecture, Path]:
@@ -46,7 +65,10 @@ def locate_backbone(backbone: str, weights: Path | None) -> tuple[Architecture, 
 
 
 def is_local(backbone: str) -> bool:
-    """A bare name is timm's, even if a folder of that name lies in the working directory."""
+    """Tell whether a backbone is a path.
+
+    A bare name is timm's, even if a folder of that name lies in the working directory.
+    """
     if backbone.startswith(HUB_PREFIX):
         return False
     path = Path(backbone)
@@ -54,17 +76,19 @@ def is_local(backbone: str) -> bool:
 
 
 def is_users_own(name: str) -> bool:
-    """True for an architecture that a user has registered with timm.
+    """Tell whether a user has registered this architecture with timm.
 
     Its code can change under the same name and weights, so nothing about it is cached.
     """
-    timm, base = sys.modules.get("timm"), name.partition(".")[0]
+    timm = sys.modules.get("timm")
+    base = name.partition(".")[0]
     if timm is None or not timm.is_model(base):
         return False
     return not timm.models.model_entrypoint(base).__module__.startswith("timm.")
 
 
 def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
+    """Find the architecture and the weights of a folder that timm saved, or of a file."""
     if not path.exists():
         raise CambiumError(
             f"There is no backbone at {path}. For a hub repository, write {HUB_PREFIX}{path}."
@@ -88,7 +112,7 @@ def _on_disk(path: Path, weights: Path | None) -> tuple[Architecture, Path]:
 
 
 def registered(name: str) -> tuple[Architecture, dict[str, Any]]:
-    """A library's architecture by name, and what the library knows of its published weights."""
+    """Return a library's architecture by name, and what it knows of the published weights."""
     if name.startswith(TORCHVISION_PREFIX):
         return _from_torchvision(name.removeprefix(TORCHVISION_PREFIX).lower()), {}
     import timm
@@ -97,13 +121,13 @@ def registered(name: str) -> tuple[Architecture, dict[str, Any]]:
     base, _, tag = name.partition(".")
     if not timm.is_model(base) or (tag and name not in known):
         raise CambiumError(f"timm has no backbone {name!r}.{suggestion(name, known)}")
-    found = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    exact = f"{base}.{found.tag}" if found.tag else base
-    return Architecture(name=exact, view=view_of(found.to_dict())), found.to_dict()
+    config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    exact = f"{base}.{config.tag}" if config.tag else base
+    return Architecture(name=exact, view=view_of(config.to_dict())), config.to_dict()
 
 
 def _from_torchvision(name: str) -> Architecture:
-    """With the preprocessing of the first weights that torchvision published for it."""
+    """Return an architecture with the preprocessing of its first published weights."""
     from torchvision import models
 
     # Inception's and GoogLeNet's files do not tell whether their input is rescaled once more.
@@ -153,7 +177,7 @@ def read_config(folder: Path) -> tuple[Architecture, dict[str, Any]]:
 
 
 def view_of(config: Mapping[str, Any]) -> View:
-    """From timm's `pretrained_cfg`."""
+    """Return the preprocessing that timm's `pretrained_cfg` describes."""
     size = config["input_size"][-1]
     channels = 3 // len(config["mean"])
     return View(
@@ -200,21 +224,3 @@ def _download(source: str, filenames: list[str]) -> Path:
             f"Could not get {source} from the Hugging Face hub ({type(error).__name__}). "
             "Without a network, download it elsewhere and give the file with --weights."
         ) from error
-
-
-class Description(BaseModel):
-    """What a saved model and a result record of their backbone."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    architecture: Architecture
-    hub_name: str | None
-    """The name to download it by; None for weights from a local file."""
-    fingerprint: str
-    """Of the checkpoint's tensors."""
-    size: int
-    """The side of the input in pixels."""
-    width: int
-    """The length of the pooled feature."""
-    depth: int | None
-    """The number of blocks of a plain ViT; None for any other net."""

@@ -23,7 +23,7 @@ tokens         every token or position, (B, N, D), before any final normalisatio
 
 
 class Net(nn.Module):
-    """Runs timm's own forward: ResNets, ConvNeXts, and transformers that are not plain ViTs."""
+    """A net that runs timm's own forward: a ResNet, a ConvNeXt, or an unusual transformer."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -32,7 +32,21 @@ class Net(nn.Module):
     def forward(
         self, pixels: Tensor, *, taps: Sequence[int] = (), readout: Readout = "pooled"
     ) -> Tensor:
-        """float32 (B, D). `taps` are earlier stages; their features come first, in depth order."""
+        """Compute the features of a batch.
+
+        Args:
+            pixels: Normalised images, (B, C, H, W).
+            taps: Earlier stages, whose mean features come first, in order of depth.
+            readout: What is read from the last stage: "pooled", "patches" or "tokens".
+
+        Returns:
+            float32 (B, D), or (B, N, D) for "tokens".
+
+        Example:
+            ```python
+            features = backbone.net(pixels, taps=[-2])
+            ```
+        """
         if readout not in ("pooled", "patches", "tokens"):
             raise UnsuitableError(f"The readout {readout!r} needs a ViT backbone.")
         with kernels.autocast(pixels.device):
@@ -51,23 +65,25 @@ class Net(nn.Module):
 
     @property
     def has_map(self) -> bool:
+        """Whether `with_map` works for this net."""
         return hasattr(self.model, "forward_features") and hasattr(self.model, "forward_head")
 
     def with_map(self, pixels: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-        """The features, the last spatial map, and what lays that map out as (B, positions, D).
+        """Return the features, the last spatial map, and what lays it out as (B, positions, D).
 
         The features can be differentiated by the map twice, even if the net is frozen.
         """
         with kernels.autocast(pixels.device):
-            found = self.model.forward_features(pixels)
-            found = found if found.requires_grad else found.requires_grad_()
-            features = self.model.forward_head(found).float()
-        if found.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NCHW":
-            return features, found, lambda maps: maps.flatten(2).transpose(1, 2)
-        return features, found, lambda maps: maps.flatten(1, -2)
+            feature_map = self.model.forward_features(pixels)
+            if not feature_map.requires_grad:
+                feature_map.requires_grad_()
+            features = self.model.forward_head(feature_map).float()
+        if feature_map.ndim == 4 and getattr(self.model, "output_fmt", "NCHW") == "NCHW":
+            return features, feature_map, lambda maps: maps.flatten(2).transpose(1, 2)
+        return features, feature_map, lambda maps: maps.flatten(1, -2)
 
     def drop_last_relu(self) -> None:
-        """Lets the features of an MLP or of timm's ResNets take either sign."""
+        """Let the features of an MLP or of timm's ResNets take either sign."""
         relus = [name for name, part in self.model.named_modules() if type(part) is nn.ReLU]
         # torchvision's blocks call one ReLU several times.
         if relus and not type(self.model).__module__.startswith("torchvision"):
@@ -75,6 +91,8 @@ class Net(nn.Module):
 
 
 class MLP(Net):
+    """A net of linear layers, which trains small batches on a CPU in float32."""
+
     def forward(self, pixels: Tensor, **options: Any) -> Tensor:
         # For a few images, converting the weights takes longer than 16-bit products save.
         few = pixels.shape[0] < FEW_IMAGES and torch.is_grad_enabled() and pixels.is_cpu
@@ -82,7 +100,7 @@ class MLP(Net):
 
 
 def in_depth_order(taps: Sequence[int], depth: int) -> list[int]:
-    """Taps may count from the end, as Python's indices do."""
+    """Sort taps by depth. They may count from the end, as Python's indices do."""
     if any(not -depth <= tap < depth for tap in taps):
         raise UnsuitableError(f"The taps {list(taps)} do not fit a backbone of depth {depth}.")
     return sorted({tap % depth for tap in taps})

@@ -26,6 +26,7 @@ def has_onednn() -> bool:
 
 
 def packed_linear(x: Tensor, layer: nn.Linear, dtype: torch.dtype, gelu: bool) -> Tensor:
+    """Apply a linear layer with its packed weight, and then the exact GELU if asked to."""
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layer.parameters())):
         y = _Linear.apply(x.to(dtype), layer.weight, layer.bias, _packed(layer, dtype))
         return F.gelu(y) if gelu else y
@@ -33,14 +34,16 @@ def packed_linear(x: Tensor, layer: nn.Linear, dtype: torch.dtype, gelu: bool) -
 
 
 def convolution(x: Tensor, layer: nn.Conv2d, dtype: torch.dtype) -> Tensor:
-    """Without a gradient. The weights are laid out for the first input that they meet."""
+    """Convolve without a gradient. The weights are laid out for the first input that they meet."""
     geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
-    found, current = _filters.get(layer), _packing_stamp(layer.weight, dtype)
-    if found is None or found[0] != current:
-        found = _filters[layer] = current, _pack_filters(layer.weight.to(dtype), geometry, x.shape)
+    current = _packing_stamp(layer.weight, dtype)
+    cached = _filters.get(layer)
+    if cached is None or cached[0] != current:
+        filters = _pack_filters(layer.weight.to(dtype), geometry, x.shape)
+        cached = _filters[layer] = (current, filters)
     bias = None if layer.bias is None else layer.bias.to(dtype)
     x = x.to(dtype, memory_format=torch.channels_last)
-    return _convolve(x, found[1], bias, geometry)
+    return _convolve(x, cached[1], bias, geometry)
 
 
 def _pack_filters(weight: Tensor, geometry: tuple[Any, ...], shape: torch.Size) -> Tensor:
@@ -52,14 +55,14 @@ def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, geometry: tuple[A
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b. For float32 torch calls MKL, which on AMD is far slower than oneDNN."""
+    """Return a @ b. For float32 torch calls MKL, which on AMD is far slower than oneDNN."""
     if not _suits_product(a, b):
         return a @ b
     return torch.ops.mkldnn._linear_pointwise(a, b.T.contiguous(), None, "none", [], "")
 
 
 def growing_product(a: Tensor, b: Tensor) -> Tensor:
-    """`product` where the rows and columns are images or classes, whose numbers keep changing.
+    """Return a @ b, where rows and columns are images or classes, whose numbers keep changing.
 
     oneDNN keeps half a megabyte for each of the last thousand shapes, scattered over the heap.
     """
@@ -69,15 +72,16 @@ def growing_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _padded(rows: Tensor) -> Tensor:
-    """To one of eight lengths between each two powers of two."""
+    """Pad with zeros to one of eight lengths between each two powers of two."""
     missing = -len(rows) % 2 ** max(0, len(rows).bit_length() - 4)
     return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
 def _suits_product(a: Tensor, b: Tensor) -> bool:
-    plain = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    plain = plain or torch.compiler.is_exporting() or not a.is_cpu or a.dtype != torch.float32
-    return not plain and a.numel() * b.shape[1] >= LEAST_PRODUCT and can_multiply(torch.float32)
+    needs_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if needs_gradient or torch.compiler.is_exporting() or not a.is_cpu or a.dtype != torch.float32:
+        return False
+    return a.numel() * b.shape[1] >= LEAST_PRODUCT and can_multiply(torch.float32)
 
 
 @cache
@@ -126,21 +130,26 @@ def _try_convolution(values: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 
 def stamp(tensor: Tensor) -> tuple[object, ...]:
-    """Changes when the tensor does. Writes through `.data` show only in the sampled values."""
+    """Return a value that changes when the tensor does.
+
+    Writes through `.data` show only if they reach one of a few sampled values.
+    """
     filters = tensor.ndim == 4 and not tensor.is_contiguous()  # their channels lie last
     flat = (tensor.permute(0, 2, 3, 1) if filters else tensor).detach().reshape(-1)
     return tensor.data_ptr(), tensor._version, flat[:: len(flat) // 8 + 1].tolist()
 
 
 class _Packed:
-    """A weight as oneDNN reads it fastest. Derived, so never saved or copied.
+    """A weight as oneDNN reads it fastest. It is derived, so it is never saved or copied.
 
     One that is being trained is only converted: a blocked layout would not repay itself in a step.
     """
 
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        self.stamp, self.source = _packing_stamp(weight, dtype), weight.detach()
-        self.dtype, self._frozen = dtype, not weight.requires_grad
+        self.stamp = _packing_stamp(weight, dtype)
+        self.source = weight.detach()
+        self.dtype = dtype
+        self._frozen = not weight.requires_grad
         self._weight = self._pack(self.source.to(dtype))
         self._transposed: Tensor | None = None
 
@@ -163,7 +172,7 @@ class _Packed:
 
 
 class _Linear(torch.autograd.Function):
-    """Packed in both directions. A frozen layer keeps no input and gets no gradient."""
+    """A linear layer that is packed in both directions. A frozen one keeps no input."""
 
     @staticmethod
     def forward(
@@ -176,7 +185,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (for_x, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (x,) = ctx.saved_tensors
+        for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         rows = gradient.flatten(0, -2)
         return (
             ctx.packed.backward(gradient) if for_x else None,
@@ -187,7 +197,7 @@ class _Linear(torch.autograd.Function):
 
 
 _filters = weakref.WeakKeyDictionary[nn.Conv2d, tuple[object, Tensor]]()
-_packs: weakref.WeakKeyDictionary[nn.Linear, _Packed] = weakref.WeakKeyDictionary()
+_packs = weakref.WeakKeyDictionary[nn.Linear, _Packed]()
 
 
 def _packing_stamp(weight: Tensor, dtype: torch.dtype) -> object:

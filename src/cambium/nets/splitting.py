@@ -1,4 +1,4 @@
-"""A net cut before its last block, for methods that share the rest."""
+"""Cutting a net before its last block, for methods that share the rest."""
 
 import copy
 
@@ -11,11 +11,12 @@ from cambium.nets.vit import ViT
 
 
 def split_last_block(backbone: Backbone) -> tuple[nn.Module, nn.Module]:
-    """Trainable copies of the trunk and the tail; tail(trunk(pixels)) is the net's feature."""
+    """Return trainable copies of the trunk and the tail: tail(trunk(pixels)) is the feature."""
     net = backbone.trainable_copy()
     model = net.model
     if isinstance(net, ViT):
-        last, model.blocks = model.blocks[-1:], model.blocks[:-1]
+        last = model.blocks[-1:]
+        model.blocks = model.blocks[:-1]
         tail = copy.deepcopy(model, {id(model.blocks): last, id(model.patch_embed): nn.Identity()})
         tail.pos_embed = tail.cls_token = tail.reg_token = None
         model.norm = model.fc_norm = tail.norm_pre = nn.Identity()

@@ -17,7 +17,10 @@ UNTOUCHED = BlockInsertions()
 
 
 class ViT(Net):
-    """Tokens are ordered [class, registers, prompts, patches]. The residual stream is float32."""
+    """A plain ViT that takes insertions.
+
+    Tokens are ordered [class, registers, prompts, patches]. The residual stream is float32.
+    """
 
     def forward(
         self,
@@ -30,17 +33,34 @@ class ViT(Net):
         readout: Readout = "pooled",
         plain: bool = False,
     ) -> Tensor:
-        """float32 (B, D). `taps` are earlier blocks; their features come first, in depth order.
+        """Compute the features of a batch, with a method's prompts and adapters inserted.
 
-        `patch_taps` are earlier blocks too, whose mean patches come before all the rest.
-        `x` is pixels (B, 3, H, W), or the tokens (B, N, D) that enter the first of `blocks`.
-        `plain` keeps to ordinary operators, for second derivatives and export.
+        Args:
+            x: Normalised images (B, 3, H, W), or the tokens (B, N, D) that enter `blocks`.
+            insertions: What to insert for this call.
+            blocks: The blocks to run. By default all run.
+            taps: Earlier blocks, whose readouts come before the last one's, in order of depth.
+            patch_taps: Earlier blocks, whose mean patches come before all the rest.
+            readout: "pooled", "class", "patches", "prompts", "class+prompts" or "tokens".
+            plain: Whether to keep to ordinary operators, for second derivatives and export.
+
+        Returns:
+            float32 (B, D), with another D for each tap, or (B, N, D) for "tokens".
+
+        Example:
+            ```python
+            tokens = backbone.net(pixels, blocks=range(6), readout="tokens")
+            features = backbone.net(tokens, blocks=range(6, backbone.depth), readout="class")
+            ```
         """
         depth = len(self.model.blocks)
         blocks = range(depth) if blocks is None else blocks
-        tapped, pooled = in_depth_order(taps, depth), in_depth_order(patch_taps, depth)
-        strays = {*insertions.blocks} - {*range(depth)} | {*tapped} - {*blocks}
-        if strays := strays | {*pooled} - {*blocks[:-1]}:
+        tapped = in_depth_order(taps, depth)
+        pooled = in_depth_order(patch_taps, depth)
+        strays = set(insertions.blocks).difference(range(depth))
+        strays |= set(tapped).difference(blocks)
+        strays |= set(pooled).difference(blocks[:-1])
+        if strays:
             raise UnsuitableError(
                 f"Blocks {sorted(strays)} are not among this ViT's {depth} blocks."
             )
@@ -61,17 +81,18 @@ class ViT(Net):
         return torch.cat(patches + features, -1).float()
 
     def with_map(self, pixels: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-        """The map is what the last block attends to: its own patch tokens have no gradient."""
-        last, front, found = len(self.model.blocks) - 1, self.model.num_prefix_tokens, []
+        """Take as the map what the last block attends to: its own patches have no gradient."""
+        last = len(self.model.blocks) - 1
+        kept = []
 
         def keep(normalised: Tensor) -> Tensor:
-            found.append(normalised if normalised.requires_grad else normalised.requires_grad_())
+            kept.append(normalised if normalised.requires_grad else normalised.requires_grad_())
             return normalised
 
         tokens = self(pixels, blocks=range(last), readout="tokens")
         inserted = Insertions(blocks={last: BlockInsertions(after={"norm1": keep})})
         features = self(tokens, inserted, blocks=range(last, last + 1), plain=True)
-        return features, found[0], lambda maps: maps[:, front:]
+        return features, kept[0], lambda maps: maps[:, self.model.num_prefix_tokens :]
 
     def _embed(self, pixels: Tensor, insertions: Insertions) -> Tensor:
         patches = self.model.patch_embed(pixels)
@@ -85,7 +106,7 @@ class ViT(Net):
         return self.model.norm_pre(tokens)
 
     def _tokens_read(self, readout: Readout, prompts: int) -> int | None:
-        """How many leading tokens the readout needs; None for all."""
+        """Return how many leading tokens the readout needs, or None if it needs all."""
         by_class_token = self.model.global_pool == "token" and self.model.attn_pool is None
         if readout == "class" or (readout == "pooled" and by_class_token):
             return 1
@@ -120,10 +141,12 @@ class _Block:
     """One call of one of timm's blocks."""
 
     def __init__(self, layers: Any, inserted: BlockInsertions | None, plain: bool) -> None:
-        self.layers, self.inserted, self.plain = layers, inserted or UNTOUCHED, plain
+        self.layers = layers
+        self.inserted = inserted or UNTOUCHED
+        self.plain = plain
 
     def __call__(self, x: Tensor, read: int | None) -> Tensor:
-        """(B, N, D) to (B, read, D): only the first `read` tokens get queries and an MLP."""
+        """Map (B, N, D) to (B, read, D): only the first `read` tokens get queries and an MLP."""
         layers, inserted = self.layers, self.inserted
         if inserted.block:
             return inserted.block(x)[:, :read]
@@ -145,10 +168,8 @@ class _Block:
                 p.to(v.dtype).expand(len(x), -1, -1).unflatten(2, (attn.num_heads, -1))
                 for p in self.inserted.prefix
             )
-            k, v = (
-                torch.cat([keys.transpose(1, 2), k], 2),
-                torch.cat([values.transpose(1, 2), v], 2),
-            )
+            k = torch.cat([keys.transpose(1, 2), k], 2)
+            v = torch.cat([values.transpose(1, 2), v], 2)
         attend = kernels.plain_attention if self.plain else kernels.attention
         mixed = (self.inserted.attention or attend)(q, k, v).transpose(1, 2).flatten(2)
         return self._project("proj", attn.proj, attn.norm(mixed))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cambium.data.archives import is_archive, open_archive
 from cambium.data.decoding import is_image_name
-from cambium.data.layouts import coco, shards, table_files, yolo
+from cambium.data.layouts import coco, data_frames, table_files, yolo
 from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.tree import FolderTree
 from cambium.data.listing import Document, Folder
@@ -23,12 +23,13 @@ LayoutReader = Callable[[FolderTree, Choices], Reading | None]
 LAYOUTS: tuple[LayoutReader, ...] = (
     yolo.read_yolo,
     coco.read_coco,
-    shards.read_shards,
+    data_frames.read_shards,
 )
 """These are tried in order. A folder that is none of them holds tables or class folders."""
 
 
 def read_path(path: Path, choices: Choices) -> Reading:
+    """Read a folder, an archive or a file of labels."""
     if path.is_dir():
         return read_folder(Folder(path), choices)
     if not path.is_file():  # a pipe or a device may never end
@@ -39,6 +40,7 @@ def read_path(path: Path, choices: Choices) -> Reading:
 
 
 def read_folder(folder: Folder, choices: Choices) -> Reading:
+    """Read a folder as the first layout that fits it."""
     tree = FolderTree(folder)
     for layout in LAYOUTS:
         if reading := layout(tree, choices):

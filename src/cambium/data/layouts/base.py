@@ -9,10 +9,10 @@ from cambium.data import names
 from cambium.data.images import ImageSet
 from cambium.data.read_options import Purpose, ReadOptions, flag
 from cambium.data.sources import Source
-from cambium.data.splits import Split, Splits, for_testing
+from cambium.data.splits import Split, Splits, tested_split
 from cambium.errors import CambiumError, counted, some
 
-USES: dict[Split, str] = {"train": "training", "val": "validation", "test": "testing"}
+SPLIT_USES: dict[Split, str] = {"train": "training", "val": "validation", "test": "testing"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Choices:
 
     @property
     def literal_labels(self) -> bool:
+        """Whether labels are taken exactly as they are written."""
         if self.given.literal_labels is None:
             return bool(self.remembered.literal_labels)
         return self.given.literal_labels
@@ -40,6 +41,8 @@ class Choices:
 
 @dataclass
 class SplitExamples:
+    """One split's images, and the label of each."""
+
     sources: list[Source] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
 
@@ -59,6 +62,8 @@ class Reading:
     left_out: list[str] = field(default_factory=list)
     has_domains: bool = False
     """Whether each label is `domain/class`."""
+    ready: Splits | None = None
+    """In place of `splits`, the image sets of data that numbers its classes itself."""
 
     def add(self, split: Split, source: Source, label: str) -> None:
         self.splits[split].sources.append(source)
@@ -75,19 +80,27 @@ class Reading:
                 self.add(marks.get(os.path.normpath(source.name), split), source, label)
 
     def leave_out(self, count: int, noun: str, reason: str, names: Iterable[str] = ()) -> None:
+        """Note what is passed over, as in "3 photos without labels (a, b, c)"."""
         if count:
             listed = some(list(names), 3)
-            phrase = f"{counted_things(count, noun)} {reason}".strip()
+            phrase = f"{counted(count, noun)} {reason}".strip()
             self.left_out.append(f"{phrase} ({listed})" if listed else phrase)
-
-
-def counted_things(count: int, noun: str) -> str:
-    return f"{count} boxes" if noun == "box" and count != 1 else counted(count, noun)
 
 
 def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -> Splits:
     """Check a reading against the options and the purpose, and number its classes."""
-    require_options_apply(reading, name, choices)
+    for option in choices.given.model_dump(exclude_none=True, exclude={"literal_labels"}):
+        if option not in reading.options:
+            raise CambiumError(
+                f"{flag(option)} does not apply: {name} is read as {reading.layout}. Leave it out."
+            )
+    if reading.ready is not None:
+        if not choices.literal_labels:
+            names.require_one_spelling(reading.ready.train.classes)
+        if purpose == "learn":
+            reading.leave_out(len(reading.ready.test or ()), "photo", "for testing")
+        return reading.ready
+
     tidy_labels(reading, choices)
     parts = {split: examples for split, examples in reading.splits.items() if examples.sources}
     if not parts:
@@ -100,28 +113,13 @@ def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -
             "and no training rows. To learn it anyway, give that split's own folder or table, "
             f"or ignore a table's splits with {flag('split_column', 'none')}.{_left_out(reading)}"
         )
-    held_out: Split | None = for_testing({split: split for split in parts})
-    train = _image_set(parts["train"], reading) if "train" in parts else None
-    test = _image_set(parts[held_out], reading) if held_out else None
-
-    if purpose == "learn" or held_out is None:
-        used = {"train"}
-    else:
-        used = {held_out} if purpose == "test" else {"train", held_out}
-    for split, use in USES.items():
+    tested = tested_split(parts)
+    used = {"learn": ("train",), "test": (tested or "train",), "run": ("train", tested)}[purpose]
+    for split, use in SPLIT_USES.items():
         if split in parts and split not in used:
             reading.leave_out(len(parts[split].sources), reading.noun, f"for {use}")
-    first = train or test
-    assert first is not None
-    return Splits(first, test)
-
-
-def require_options_apply(reading: Reading, name: str, choices: Choices) -> None:
-    for option in choices.given.model_dump(exclude_none=True, exclude={"literal_labels"}):
-        if option not in reading.options:
-            raise CambiumError(
-                f"{flag(option)} does not apply: {name} is read as {reading.layout}. Leave it out."
-            )
+    sets = [_image_set(parts[each], reading) for each in ("train", tested) if each in parts]
+    return Splits(sets[0], sets[-1] if tested else None)
 
 
 def describe_reading(reading: Reading, name: str, splits: Splits, purpose: Purpose) -> str:
@@ -131,7 +129,7 @@ def describe_reading(reading: Reading, name: str, splits: Splits, purpose: Purpo
     if reading.has_domains:
         classes = sorted({each.partition(names.DOMAIN_SEPARATOR)[2] for each in classes})
     examples = ", ".join(each[:30] for each in classes[:3]) + (", ..." if len(classes) > 3 else "")
-    amount = counted_things(len(used), reading.noun)
+    amount = counted(len(used), reading.noun)
     if purpose == "run" and splits.test is not None:
         amount += f" for training and {len(splits.test)} for testing"
     line = (
@@ -148,11 +146,11 @@ def tidy_labels(reading: Reading, choices: Choices) -> None:
     """Drop the labels that stand for none, and give each number one spelling."""
     _drop_hidden_labels(reading)
     if not choices.literal_labels:
-        _spell_numbers_alike(list(reading.splits.values()))
+        _spell_numbers_alike(reading.splits.values())
 
 
 def _drop_hidden_labels(reading: Reading) -> None:
-    """Competitions give every test image the label -1, which no training image has."""
+    """Drop a test split whose labels are all -1, as competitions publish it."""
     known = set(reading.splits["train"].labels) if "train" in reading.splits else set()
     for split, examples in list(reading.splits.items()):
         if split != "train" and "-1" not in known and set(examples.labels) == {"-1"}:
@@ -160,18 +158,18 @@ def _drop_hidden_labels(reading: Reading) -> None:
             del reading.splits[split]
 
 
-def _spell_numbers_alike(parts: list[SplitExamples]) -> None:
+def _spell_numbers_alike(parts: Collection[SplitExamples]) -> None:
     """Read `1.0` as `1` where both occur. Leading zeros may matter, so they are refused."""
-    labels = {label: names.tidy(label) for examples in parts for label in set(examples.labels)}
-    spellings = set(labels.values())
-    whole = {
-        label: tidied.partition(".")[0]
-        for label, tidied in labels.items()
-        if "." in tidied and names.whole_number(tidied) and tidied.partition(".")[0] in spellings
-    }
-    for examples in parts if whole else ():
-        examples.labels = [whole.get(label, label) for label in examples.labels]
-    names.require_one_spelling(sorted(labels[label] for label in labels if label not in whole))
+    tidied = {label: names.tidy(label) for examples in parts for label in set(examples.labels)}
+    spellings = set(tidied.values())
+    respelt = {}
+    for label, spelling in tidied.items():
+        digits, point, _ = spelling.partition(".")
+        if point and names.whole_number(spelling) and digits in spellings:
+            respelt[label] = digits
+    for examples in parts:
+        examples.labels = [respelt.get(label, label) for label in examples.labels]
+    names.require_one_spelling(sorted(tidied[label] for label in tidied if label not in respelt))
 
 
 def _image_set(examples: SplitExamples, reading: Reading) -> ImageSet:

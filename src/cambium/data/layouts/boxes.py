@@ -19,6 +19,8 @@ Size = tuple[float, float]
 
 
 class LabelledBox(NamedTuple):
+    """A labelled rectangle within a photo."""
+
     label: str
     left: float
     top: float
@@ -46,6 +48,8 @@ class LabelledBox(NamedTuple):
 
 
 class BoxedPhoto(NamedTuple):
+    """A photo with its boxes."""
+
     split: Split
     source: Source
     boxes: list[LabelledBox]
@@ -103,6 +107,7 @@ class Cropper:
         self._lock = threading.Lock()
 
     def crop(self, job: CropJob, index: int) -> bytes:
+        """Return one of the boxes as the bytes of an image file."""
         with job.lock:
             crops = self._crops.get(job)
             if crops is None:

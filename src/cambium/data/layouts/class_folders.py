@@ -12,14 +12,14 @@ from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.tree import FolderTree, Leaf, leaves_of, split_like_folders
 from cambium.data.listing import Folder, in_name_order
 from cambium.data.read_options import flag
-from cambium.data.splits import Split
+from cambium.data.splits import HELD_OUT, Split
 from cambium.errors import CambiumError, counted, some
 
 # What systems, cameras and labelling tools put beside photos, and nobody takes for one.
 COMPANIONS = (".db", ".ini", ".aae", ".xmp", ".txt", ".json", ".xml", ".csv", ".md", "\r")
 
 ClassLevel = int | Literal["last"]
-Names = tuple[str, ...]
+FolderNames = tuple[str, ...]
 
 
 def read_class_folders(
@@ -31,10 +31,10 @@ def read_class_folders(
     """
     reading = Reading("class folders", options=["class_level"])
     leaves, unlabelled = _labelled_leaves(tree, choices, reading)
-    leaves = _without_unlabelled(tree, with_inner_splits(leaves), reading)
+    leaves = _without_unlabelled(tree, _with_inner_splits(leaves), reading)
     _read_unlabelled_splits(tree, unlabelled, test_labels or {}, reading)
-    categories = without_batches([leaf.names for leaf in leaves])
-    level = choose_level(tree, leaves, categories, choices)
+    categories = _without_batches([leaf.names for leaf in leaves])
+    level = _choose_level(tree, leaves, categories, choices)
     if level != "last" and level > max(map(len, categories)):
         categories = [leaf.names for leaf in leaves]  # the user asks for what looked like batches
     if level != 1:
@@ -148,24 +148,23 @@ def _without_unlabelled(tree: FolderTree, leaves: list[Leaf], reading: Reading) 
 
 
 def _names_no_class(leaf: Leaf) -> bool:
-    """Loaders that need a class folder have people put test images in `test/test` or `unknown`."""
+    """Tell whether a folder only holds images, as `test/test` and `test/unknown` do."""
     name = leaf.names[0]
     split = leaf.split
-    if split in ("val", "test") and (
-        name.lower() == "unknown" or vocabulary.named_split(name) == split
-    ):
+    if split in HELD_OUT and (name.lower() == "unknown" or vocabulary.named_split(name) == split):
         return True
     return all(map(vocabulary.is_container, leaf.names))
 
 
 def _is_common_class(name: str, root: Folder) -> bool:
-    """A train is a vehicle, and `valid` is a class where `invalid` is one."""
+    """Tell whether a split's name is a likely class: `train`, or `valid` beside `invalid`."""
     siblings = [folder.name.lower() for folder in root.image_folders]
     opposite = any(each.endswith("valid") and each != "valid" for each in siblings)
     return name.lower() == "train" or (name.lower() == "valid" and opposite)
 
 
 def _no_labels(tree: FolderTree, as_classes: str) -> CambiumError:
+    """Return the refusal of a folder without labels, with advice that fits its files."""
     root = tree.root
     advice = "Put each class in a folder of its own, or add a table of paths and labels."
     files = [name for _, folder in root.walk() for name in folder.other_files]
@@ -196,6 +195,7 @@ def _leave_out_folders(
 
 
 def _note_what_is_passed_over(tree: FolderTree, leaves: list[Leaf], reading: Reading) -> None:
+    """Name the images outside the classes, the empty folders and the files of other kinds."""
     beside = [
         folder
         for level in tree.levels[:-1]
@@ -228,12 +228,13 @@ def _note_what_is_passed_over(tree: FolderTree, leaves: list[Leaf], reading: Rea
     reading.leave_out(len(others), "file", "without an image's extension", others)
 
 
-def name_at(path: Names, level: ClassLevel) -> str:
+def name_at(path: FolderNames, level: ClassLevel) -> str:
     """Return the folder at a level. A branch that ends sooner gives its last folder."""
     return path[-1] if level == "last" else path[:level][-1]
 
 
-def _children(paths: list[Names]) -> dict[Names, set[str]]:
+def _children(paths: list[FolderNames]) -> dict[FolderNames, set[str]]:
+    """Return the names of the subfolders of each folder on these paths."""
     children = defaultdict(set)
     for path in paths:
         for depth, name in enumerate(path):
@@ -241,12 +242,12 @@ def _children(paths: list[Names]) -> dict[Names, set[str]]:
     return children
 
 
-def with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
+def _with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
     """Read `cat/train` and `cat/test` as the splits of one class."""
     children = _children([leaf.names for leaf in leaves if leaf.split is None])
     divided = {parent for parent, below in children.items() if parent and _are_splits(below)}
     splits = {vocabulary.named_split(name) for parent in divided for name in children[parent]}
-    if splits.isdisjoint({"val", "test"}):
+    if splits.isdisjoint(HELD_OUT):
         return leaves
 
     def resolved(leaf: Leaf) -> Leaf:
@@ -259,25 +260,26 @@ def with_inner_splits(leaves: list[Leaf]) -> list[Leaf]:
 
 
 def _are_splits(siblings: set[str]) -> bool:
+    """Tell whether the subfolders of one class are its splits."""
     splits = set(map(vocabulary.named_split, siblings))
     named = [name for name in siblings if not vocabulary.is_batch(name)]
     return splits > {"train", None} or all(map(vocabulary.named_split, named))
 
 
-def without_batches(paths: list[Names]) -> list[Names]:
+def _without_batches(paths: list[FolderNames]) -> list[FolderNames]:
     """Drop the levels below the top whose folders only divide their parent into batches."""
     children = _children(paths)
 
-    def holds_batches(parent: Names) -> bool:
+    def holds_batches(parent: FolderNames) -> bool:
         below = children[parent]
         if all(name.isdecimal() and len(name) < 4 for name in below):
             # Months and days lie within a year. Batches count from 1, and numbered classes from 0.
             counted_off = min(map(int, below)) == 1 and len(children[()]) > 1
             dated = len(parent) > 1 and (parent[-1].isdecimal() or vocabulary.is_batch(parent[-1]))
             return dated or (counted_off and not parent[-1].isdecimal())
-        own = names.outline(parent[-1])
+        parent_name = names.outline(parent[-1])
         return all(
-            vocabulary.is_batch(name) or names.outline(name).rstrip("0123456789") == own
+            vocabulary.is_batch(name) or names.outline(name).rstrip("0123456789") == parent_name
             for name in below
         )
 
@@ -288,8 +290,8 @@ def without_batches(paths: list[Names]) -> list[Names]:
     ]
 
 
-def choose_level(
-    tree: FolderTree, leaves: list[Leaf], categories: list[Names], choices: Choices
+def _choose_level(
+    tree: FolderTree, leaves: list[Leaf], categories: list[FolderNames], choices: Choices
 ) -> ClassLevel:
     """Return the level that names the classes. `categories` has the paths without batches."""
     depth = max(map(len, categories))
@@ -298,8 +300,8 @@ def choose_level(
     learnt = [path for leaf, path in pairs if leaf.split in (None, "train")] or categories
     classes = {level: sorted({name_at(path, level) for path in learnt}) for level in levels}
     readings = "\n".join(
-        f"  {flag('class_level', level)}: {counted(len(found), 'class')}, {some(found, 4)}"
-        for level, found in classes.items()
+        f"  {flag('class_level', level)}: {counted(len(named), 'class')}, {some(named, 4)}"
+        for level, named in classes.items()
     )
     if given := choices.given.class_level:
         if given != "last" and given > max(len(leaf.names) for leaf in leaves):
@@ -315,8 +317,8 @@ def choose_level(
         known = set(map(names.key, choices.known_classes))
         candidates = {remembered: sorted({name_at(path, remembered) for path in learnt}), **classes}
         matches = {
-            level: len(known.intersection(map(names.key, found)))
-            for level, found in candidates.items()
+            level: len(known.intersection(map(names.key, named)))
+            for level, named in candidates.items()
         }
         if matches[remembered] == max(matches.values()):
             return remembered
@@ -326,7 +328,7 @@ def choose_level(
     )
 
 
-def _is_nested(leaves: list[Leaf], categories: list[Names]) -> bool:
+def _is_nested(leaves: list[Leaf], categories: list[FolderNames]) -> bool:
     """Tell whether some top folder keeps most of its images in folders that could be classes."""
     surplus: Counter[str] = Counter()
     for leaf, path in zip(leaves, categories, strict=True):

@@ -21,11 +21,13 @@ OTHER_TASKS = vocabulary.word_set("captions keypoints stuff panoptic info")
 
 
 def is_coco(content: Any) -> bool:
+    """Tell whether parsed JSON has COCO's three lists."""
     keys = ("images", "annotations", "categories")
     return isinstance(content, dict) and all(isinstance(content.get(key), list) for key in keys)
 
 
 def read_coco(tree: FolderTree, choices: Choices) -> Reading | None:
+    """Read the COCO files in a folder, if it has any."""
     documents = [each for each in tree.documents if each.suffix == ".json"]
     if any("instances" in vocabulary.words(each.stem) for each in documents):
         documents = [
@@ -45,7 +47,7 @@ def read_coco(tree: FolderTree, choices: Choices) -> Reading | None:
         return None
     if any(split == "train" for _, _, split in files):  # the others hold all splits together
         files = [each for each in files if each[2]]
-    reading = read_coco_files(files, Locator(tree.top, tree.split_of))
+    reading = _join_files(files, Locator(tree.top, tree.split_of))
     reading.layout += f" in {some([tree.name(document) for document, _, _ in files], 3)}"
     document, _, split = files[0]
     return None if tree.prefers_class_folders(document, choices, bool(split)) else reading
@@ -54,15 +56,14 @@ def read_coco(tree: FolderTree, choices: Choices) -> Reading | None:
 def read_coco_file(document: Document, content: Any, locator: Locator) -> Reading:
     """Read the one file that a user gave. Its name helps to find the images, and holds none out."""
     split = vocabulary.mentioned_split(document.stem)
-    reading = read_coco_files([(document, content, split)], locator)
+    reading = _join_files([(document, content, split)], locator)
     if len(reading.splits) == 1:
         reading.splits = {"train": next(iter(reading.splits.values()))}
     return reading
 
 
-def read_coco_files(
-    files: Sequence[tuple[Document, Any, Split | None]], locator: Locator
-) -> Reading:
+def _join_files(files: Sequence[tuple[Document, Any, Split | None]], locator: Locator) -> Reading:
+    """Join parsed COCO files, each of which comes with its split."""
     reading = Reading("COCO")
     photos: dict[str, tuple[BoxedPhoto, Document]] = {}
     crowds = 0
@@ -144,6 +145,7 @@ def _is_crowd(annotation: dict[str, Any]) -> bool:
 
 
 def _box(label: str, annotation: dict[str, Any]) -> LabelledBox:
+    """Return an annotation's box, or the one around its polygons. It may be empty."""
     if annotation.get("bbox"):
         left, top, width, height = map(float, annotation["bbox"])
         return LabelledBox(label, left, top, left + width, top + height)

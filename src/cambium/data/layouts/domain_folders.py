@@ -7,7 +7,7 @@ from cambium.data.layouts.table_files import find_sheets
 from cambium.data.layouts.tree import FolderTree, split_roots, unwrapped
 from cambium.data.listing import Folder
 from cambium.data.names import DOMAIN_SEPARATOR
-from cambium.data.splits import Split, for_testing
+from cambium.data.splits import Split, tested_split
 from cambium.errors import CambiumError, counted, some
 
 DOMAIN_ADVICE = "Domains are laid out as <domain>/<class>/<image>."
@@ -35,7 +35,7 @@ def read_domains(top: Folder, choices: Choices) -> Reading:
         tidy_labels(reading, choices)
         _add_domain(joined, folder.name, reading, outer_split)
         layouts.add(reading.layout)
-        if for_testing(reading.splits) is None:
+        if tested_split(reading.splits) is None:
             untested.append(folder.name)
     if len(parents) == 1 and 0 < len(untested) < len(folders):
         raise CambiumError(f"In {root}, some domains have test images, but not {some(untested)}.")
@@ -51,12 +51,12 @@ def read_domains(top: Folder, choices: Choices) -> Reading:
 
 def _add_domain(joined: Reading, domain: str, reading: Reading, outer_split: Split) -> None:
     """Add a domain's examples. `outer_split` is that of the folder above the domain."""
-    tested = for_testing(reading.splits)
+    tested = tested_split(reading.splits)
     for split, examples in reading.splits.items():
         if outer_split != "train":
             target = joined.splits[outer_split]
         else:  # one domain's validation images may stand beside another's test images
-            target = joined.splits["test" if examples is tested else split]
+            target = joined.splits["test" if split == tested else split]
         target.sources += examples.sources
         target.labels += [domain + DOMAIN_SEPARATOR + label for label in examples.labels]
     joined.noun = reading.noun

@@ -14,7 +14,7 @@ from cambium.data.listing import Folder
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
 from cambium.data.sources import Source
-from cambium.data.splits import Split
+from cambium.data.splits import HELD_OUT, Split
 from cambium.data.tables.columns import (
     BOX_HEADINGS,
     NO_SPLIT,
@@ -28,7 +28,7 @@ from cambium.data.tables.locating import URL, Locator
 from cambium.data.tables.table import HEADINGS, DataTable
 from cambium.errors import CambiumError
 
-OPTIONS = ("path_column", "label_column", "split_column")
+TABLE_OPTIONS = ("path_column", "label_column", "split_column")
 
 
 @dataclass(eq=False)
@@ -42,23 +42,21 @@ class Sheet:
     locator: Locator
     split: Split | None
     """The split that its name or place gives to rows that have none of their own."""
-    follows_folders: bool = True
-    """Whether a row whose image lies in a test folder is a test row."""
+    choices: Choices
 
     @cached_property
     def images(self) -> list[str | Source]:
         """Each row's image or its path. A missing file keeps its path, to be reported later."""
         images: list[str | Source] = []
         searched: dict[str, str] = {}
+        place = self.table.place
         for row, cell in enumerate(self.table.columns[self.columns.path]):
             if isinstance(cell, Source):
                 images.append(cell)
                 continue
-            place = self.table.place
             if cell == "" or not isinstance(cell, str):
-                raise CambiumError(
-                    f"{place(row)}: the path is {'empty' if cell == '' else 'not text'}."
-                )
+                fault = "empty" if cell == "" else "not text"
+                raise CambiumError(f"{place(row)}: the path is {fault}.")
             if "\n" in cell:
                 raise CambiumError(f"{place(row)}: a quote above it is not closed.")
             written = self.locator.as_written(cell, self.start)
@@ -72,9 +70,15 @@ class Sheet:
         return images
 
     @cached_property
+    def paths(self) -> list[str]:
+        """Each row's normalised path, which is empty if the table holds the image itself."""
+        return [os.path.normpath(each) if isinstance(each, str) else "" for each in self.images]
+
+    @cached_property
     def splits(self) -> list[Split | None]:
         """Each row's split: by its cell, by the table's name, or by its image's folder."""
-        if self.split or any(self.columns.splits) or not self.follows_folders:
+        learns_all = (self.choices.given.split_column or "").lower() == NO_SPLIT
+        if self.split or any(self.columns.splits) or learns_all:
             return [split or self.split for split in self.columns.splits]
         by_folder = [
             self.locator.split_of(os.path.dirname(image)) if isinstance(image, str) else None
@@ -83,23 +87,9 @@ class Sheet:
         labels = (
             self.table.distinct(self.columns.label) if self.columns.label else self.columns.one_hot
         )
-        is_class = any(vocabulary.named_split(label) in ("val", "test") for label in labels)
+        is_class = any(vocabulary.named_split(label) in HELD_OUT for label in labels)
         has_training = "train" in by_folder or None in by_folder
         return by_folder if has_training and not is_class else self.columns.splits
-
-
-def _sheet(
-    table: DataTable,
-    path: str,
-    start: Folder,
-    locator: Locator,
-    choices: Choices,
-    split: Split | None,
-) -> Sheet:
-    follows_folders = (choices.given.split_column or "").lower() != NO_SPLIT
-    return Sheet(
-        table, choose_columns(table, path, choices), start, locator, split, follows_folders
-    )
 
 
 def as_sheet(
@@ -109,7 +99,7 @@ def as_sheet(
     path = choose_path_column(table, choices, lambda cell: bool(locator.find(cell, start, split)))
     if path is None:
         return None
-    return _sheet(table, path, start, locator, choices, split)
+    return Sheet(table, choose_columns(table, path, choices), start, locator, split, choices)
 
 
 def require_sheet(
@@ -128,29 +118,26 @@ def require_sheet(
                 f"Download the images into {start.path or 'the current folder'}."
             )
         if any(map(is_image_name, cells)):
-            return _sheet(table, column, start, locator, choices, split)
+            columns = choose_columns(table, column, choices)
+            return Sheet(table, columns, start, locator, split, choices)
     if locator.searched is None:
         raise CambiumError(
             f"No column of {table.name} holds images or their paths. Its columns are "
             f"{table.listed_headings()}. Add one with each image's whole path."
         )
-    where = f"below {locator.searched}"
     raise CambiumError(
         f"{table.name} needs a header row with the columns 'path' and 'label'. None of its columns "
-        f"({table.listed_headings()}) leads to an image {where}. Put the images "
-        f"there, or name their column by {flag('path_column')}."
+        f"({table.listed_headings()}) leads to an image below {locator.searched}. Put the "
+        f"images there, or name their column by {flag('path_column')}."
     )
 
 
 def read_sheets(
-    sheets: Sequence[Sheet],
-    choices: Choices,
-    layout: str,
-    held_out: Mapping[str, Split] | None = None,
+    sheets: Sequence[Sheet], layout: str, held_out: Mapping[str, Split] | None = None
 ) -> Reading:
     """Join the rows of one dataset's tables. `held_out` has the marks of other tables."""
-    reading = Reading(layout, OPTIONS)
-    testing = [sheet for sheet in sheets if sheet.split in ("val", "test")]
+    reading = Reading(layout, TABLE_OPTIONS)
+    testing = [sheet for sheet in sheets if sheet.split in HELD_OUT]
     training = [sheet for sheet in sheets if sheet not in testing]
     headings = {sheet.columns.label for sheet in training}
     marks = {**(held_out or {}), **held_out_paths(testing)}
@@ -165,25 +152,20 @@ def read_sheets(
     for sheet in [*testing, *training]:
         if not sheet.columns.has_labels:
             raise unclear_labels(sheet.table, sheet.columns)
-        labels = _labels(sheet, choices)
+        labels = _labels(sheet)
         unlabelled += labels.count("")
         splits = [split or "train" for split in sheet.splits]
         if marks and sheet in training:
-            splits = [
-                marks.get(os.path.normpath(image), split) if isinstance(image, str) else split
-                for image, split in zip(sheet.images, splits, strict=True)
-            ]
+            splits = [marks.get(*row) for row in zip(sheet.paths, splits, strict=True)]
         if _has_boxes(sheet):
             add_boxes(reading, _photos(sheet, labels, splits))
             continue
         for image, label, split in zip(sheet.images, labels, splits, strict=True):
-            if label and isinstance(image, Source):
+            if not label:
+                continue
+            if isinstance(image, Source):
                 reading.add(split, image, label)
-            elif (
-                label
-                and isinstance(image, str)
-                and (len(sheets) == 1 or _is_new(labelled_by, image, label, sheet))
-            ):
+            elif len(sheets) == 1 or _is_new(labelled_by, image, label, sheet):
                 reading.add(split, sheet.start.storage.source(image), label)
         if class_names := sheet.table.class_names.get(sheet.columns.label or ""):
             reading.class_order = distinct_class_names(class_names)
@@ -199,11 +181,11 @@ def read_sheets(
 def held_out_paths(sheets: Iterable[Sheet]) -> dict[str, Split]:
     """Return the paths that tables mark as validation or test data."""
     return {
-        os.path.normpath(image): split
+        path: split
         for sheet in sheets
-        if not {"val", "test"}.isdisjoint([sheet.split, *sheet.columns.splits])
-        for image, split in zip(sheet.images, sheet.splits, strict=True)
-        if isinstance(image, str) and split in ("val", "test")
+        if not {sheet.split, *sheet.columns.splits}.isdisjoint(HELD_OUT)
+        for path, split in zip(sheet.paths, sheet.splits, strict=True)
+        if path and split in HELD_OUT
     }
 
 
@@ -218,32 +200,29 @@ def _is_new(labelled_by: dict[str, tuple[str, Sheet]], path: str, label: str, sh
     return earlier is sheet
 
 
-def _labels(sheet: Sheet, choices: Choices) -> list[str]:
+def _labels(sheet: Sheet) -> list[str]:
     """Read the labels. Only test rows and exports that list unlabelled images may lack one."""
     table, columns = sheet.table, sheet.columns
-    labels = row_labels(table, columns, choices)
+    labels = row_labels(table, columns, sheet.choices)
     may_lack = (
         table.is_from_label_studio or table.is_from_roboflow or columns.label in table.class_names
     )
     for row, label in enumerate(labels):
         if "\n" in label and table.lines:
             raise CambiumError(f"{table.place(row)}: a quote above it is not closed.")
-        if not label and not may_lack and sheet.splits[row] not in ("val", "test"):
+        if not label and not may_lack and sheet.splits[row] not in HELD_OUT:
             fault = "the label is empty"
             if columns.one_hot:  # the rows without a mark may be a class of their own
                 fault = f"no class is marked. To learn one column, give {flag('label_column')}"
             raise CambiumError(f"{table.place(row)}: {fault}.")
     if table.is_from_label_studio:
         first: dict[str | Source, str] = {}
-        for row, image in enumerate(sheet.images):
-            if labels[row] and image in first:
-                if first[image] != labels[row]:
-                    raise CambiumError(
-                        f"{table.place(row)}: annotators gave {image} several labels, "
-                        f"{first[image]!r} and {labels[row]!r}. Settle on one, and export again."
-                    )
-            elif labels[row]:
-                first[image] = labels[row]
+        for row, (image, label) in enumerate(zip(sheet.images, labels, strict=True)):
+            if label and first.setdefault(image, label) != label:
+                raise CambiumError(
+                    f"{table.place(row)}: annotators gave {image} several labels, "
+                    f"{first[image]!r} and {label!r}. Settle on one, and export again."
+                )
     return labels
 
 
@@ -254,9 +233,8 @@ def _has_boxes(sheet: Sheet) -> bool:
         return False
     if len(table.headed_as(BOX_HEADINGS)) == len(BOX_HEADINGS):
         return True
-    if table.headed_as(["bbox", "box", "x1", "x", "xcenter"]) and len(set(sheet.images)) < len(
-        table
-    ):
+    has_box_column = table.headed_as(["bbox", "box", "x1", "x", "xcenter"])
+    if has_box_column and len(set(sheet.images)) < len(table):
         raise CambiumError(
             f"{table.name} seems to have a box in each row. Give their corners in the columns "
             f"{', '.join(BOX_HEADINGS)}, or export them as COCO or YOLO."

@@ -18,8 +18,7 @@ from cambium.data.layouts.label_tables import (
 from cambium.data.layouts.tree import FolderTree, is_named_as_labels
 from cambium.data.listing import Document, Folder
 from cambium.data.read_options import flag
-from cambium.data.sources import Source
-from cambium.data.splits import Split
+from cambium.data.splits import HELD_OUT, Split
 from cambium.data.tables.columns import UnclearSplitError, join_split_files
 from cambium.data.tables.files import (
     JSON_SUFFIXES,
@@ -41,6 +40,7 @@ NOT_LABELS = vocabulary.word_set("submission submissions predictions readme lice
 
 
 def load_table(document: Document) -> DataTable:
+    """Read a table in whichever format its extension names."""
     if document.suffix in SHARD_SUFFIXES:
         return read_shard(document, Spool())
     if document.suffix in JSON_SUFFIXES:
@@ -61,6 +61,7 @@ def images_folder(document: Document) -> Folder:
 
 
 def locator_for(document: Document) -> Locator:
+    """Return what finds the images of a document that was given alone."""
     folder = images_folder(document)
     return Locator(
         folder,
@@ -72,7 +73,7 @@ def read_table_file(document: Document, choices: Choices) -> Reading:
     """Read the one table that a user gave. Its name does not make it test data."""
     locator = locator_for(document)
     sheet = require_sheet(load_table(document), document.folder, locator, choices)
-    return read_sheets([sheet], choices, "a table")
+    return read_sheets([sheet], "a table")
 
 
 class Fault(NamedTuple):
@@ -86,21 +87,21 @@ class Fault(NamedTuple):
 
 def read_tables_or_folders(tree: FolderTree, choices: Choices) -> Reading:
     """Read the tables beside the images, or else the class folders, less any marked test rows."""
-    found, faults = find_sheets(tree, choices)
-    sheets = list(found.values())
+    by_document, faults = find_sheets(tree, choices)
+    sheets = list(by_document.values())
     labelling = {
         document: sheet
-        for document, sheet in found.items()
+        for document, sheet in by_document.items()
         if sheet.columns.has_labels or sheet.columns.candidates
     }
     if _tables_give_labels(tree, labelling, faults, choices):
-        return _read_labelling(tree, list(labelling.values()), sheets, faults, choices)
+        return _read_labelling(tree, list(labelling.values()), sheets, faults)
     try:
         reading = read_class_folders(tree, choices, _test_labels(tree, sheets))
     except CambiumError as error:
         if not sheets or _has_own_folders(tree):
             raise
-        unused = some(list(map(tree.name, found)))
+        unused = some(list(map(tree.name, by_document)))
         advice = f"If {unused} has the labels, name their column by {flag('label_column')}."
         raise CambiumError(f"{error} {advice}") from None
     reading.hold_out(held_out_paths(sheets))
@@ -116,16 +117,16 @@ def _test_labels(tree: FolderTree, sheets: list[Sheet]) -> dict[str, tuple[Split
     classes = {leaf.names[0] for leaf in tree.leaves if leaf.split == "train"}
     labels: dict[str, tuple[Split, str]] = {}
     for sheet in sheets:
-        if sheet.split not in ("val", "test"):
+        if sheet.split not in HELD_OUT:
             continue
         fitting = [
             each for each in sheet.columns.candidates if sheet.table.distinct(each) <= classes
         ]
         named = [each for each in fitting if plain(each).startswith(("class", "label"))]
         if len(columns := named or fitting) == 1:
-            for image, label in zip(sheet.images, sheet.table.columns[columns[0]], strict=True):
-                if isinstance(image, str) and isinstance(label, str):
-                    labels[os.path.normpath(image)] = (sheet.split, label)
+            for path, label in zip(sheet.paths, sheet.table.columns[columns[0]], strict=True):
+                if isinstance(label, str):
+                    labels[path] = (sheet.split, label)
     return labels
 
 
@@ -189,8 +190,9 @@ def _is_expected(document: Document) -> bool:
 
 def _has_own_folders(tree: FolderTree) -> bool:
     """Tell whether any top folder could be a class."""
-    tops = {leaf.names[0] for leaf in tree.leaves}
-    return not all(vocabulary.is_container(name) or vocabulary.named_split(name) for name in tops)
+    return not all(
+        vocabulary.is_container(name) or vocabulary.named_split(name) for name in tree.top_names
+    )
 
 
 def _tables_give_labels(
@@ -201,7 +203,7 @@ def _tables_give_labels(
     if not asks_for_table:
         if choices.given.class_level is not None and (_has_own_folders(tree) or not labelling):
             return False
-        verdicts = (overrules_folders(tree, *each, choices) for each in labelling.items())
+        verdicts = (_overrules_folders(tree, *each, choices) for each in labelling.items())
         if tree.class_like_folders and not any(verdicts):
             labelling = {}
     if labelling:
@@ -231,7 +233,7 @@ def _is_needed(tree: FolderTree, fault: Fault, has_training_table: bool) -> bool
 
 def _casts_doubt_on_folders(tree: FolderTree, fault: Fault) -> bool:
     """Tell whether the folders may only be where the images of a faulty table are kept."""
-    tops = {names.outline(leaf.names[0]) for leaf in tree.leaves}
+    tops = set(map(names.outline, tree.top_names))
     table = fault.table
     if table and any(
         not tops.isdisjoint(map(names.outline, table.distinct(each))) for each in table.columns
@@ -243,11 +245,7 @@ def _casts_doubt_on_folders(tree: FolderTree, fault: Fault) -> bool:
 
 
 def _read_labelling(
-    tree: FolderTree,
-    labelling: list[Sheet],
-    sheets: list[Sheet],
-    faults: list[Fault],
-    choices: Choices,
+    tree: FolderTree, labelling: list[Sheet], sheets: list[Sheet], faults: list[Fault]
 ) -> Reading:
     """Read the tables that most plainly hold labels. Others describe the classes or the photos."""
 
@@ -257,12 +255,12 @@ def _read_labelling(
     training = [sheet for sheet in labelling if sheet.split in (None, "train")]
     best = max(map(rank, training), default=None)
     used = [sheet for sheet in training if rank(sheet) == best]
-    used += [sheet for sheet in sheets if sheet.split in ("val", "test")]
+    used += [sheet for sheet in sheets if sheet.split in HELD_OUT]
     held_out = held_out_paths(sheet for sheet in sheets if sheet not in used)
 
     listed = some([tree.name(sheet.table.name) for sheet in used], 3)
     layout = f"the tables {listed}" if len(used) > 1 else f"the table {listed}"
-    reading = read_sheets(used, choices, layout, held_out)
+    reading = read_sheets(used, layout, held_out)
     unused = [sheet.table.name for sheet in labelling if sheet not in used]
     unused += [fault.document.path for fault in faults]
     reading.leave_out(len(unused), "other table", "", map(tree.name, unused))
@@ -271,12 +269,7 @@ def _read_labelling(
 
 
 def _note_unlisted_photos(tree: FolderTree, sheets: Sequence[Sheet], reading: Reading) -> None:
-    listed = {
-        os.path.normpath(image)
-        for sheet in sheets
-        for image in sheet.images
-        if not isinstance(image, Source)
-    }
+    listed = {path for sheet in sheets for path in sheet.paths}
     unlisted = [
         path
         for _, folder in tree.top.walk()
@@ -291,16 +284,15 @@ def _note_unlisted_photos(tree: FolderTree, sheets: Sequence[Sheet], reading: Re
     reading.leave_out(len(unlisted), "photo", "that no table lists", folders)
 
 
-def overrules_folders(tree: FolderTree, document: Document, sheet: Sheet, choices: Choices) -> bool:
+def _overrules_folders(
+    tree: FolderTree, document: Document, sheet: Sheet, choices: Choices
+) -> bool:
     """Tell whether a table, and not the class folders, labels its images. Refuse if in doubt."""
     table, columns = sheet.table, sheet.columns
     if not columns.is_certain and not is_named_as_labels(document):
         return False
     folders = {os.path.normpath(leaf.folder.path): leaf.names for leaf in tree.leaves}
-    paths = [
-        folders.get(os.path.dirname(os.path.normpath(image))) if isinstance(image, str) else None
-        for image in sheet.images
-    ]
+    paths = [folders.get(os.path.dirname(path)) for path in sheet.paths]
     if not any(paths):
         return False
     remembered = choices.remembered.label_column

@@ -31,7 +31,7 @@ class Leaf(NamedTuple):
 
 
 class FolderTree:
-    """A folder that a user gave, or the content of an archive."""
+    """The structure of a folder that a user gave, or of the content of an archive."""
 
     def __init__(self, top: Folder) -> None:
         self.top = top
@@ -53,6 +53,7 @@ class FolderTree:
         return next(outer, None) or vocabulary.split_of_path(names)
 
     def split_of_document(self, document: Document) -> Split | None:
+        """Return the split that a document's name or folder gives it."""
         return vocabulary.mentioned_split(document.stem) or self.split_of(document.folder.path)
 
     @cached_property
@@ -71,11 +72,16 @@ class FolderTree:
         return [leaf for leaves in self.leaves_by_parent for leaf in leaves]
 
     @cached_property
+    def top_names(self) -> list[str]:
+        """The names of the top folders that hold images, below any splits."""
+        return list(dict.fromkeys(leaf.names[0] for leaf in self.leaves))
+
+    @cached_property
     def class_like_folders(self) -> list[str]:
         """The names of the top folders, if there are several that look like classes."""
         names = [
             name
-            for name in dict.fromkeys(leaf.names[0] for leaf in self.leaves)
+            for name in self.top_names
             if not vocabulary.is_collection(name) and not vocabulary.is_batch(name)
         ]
         return names if len(names) > 1 else []
@@ -137,13 +143,14 @@ def _documents_in(folder: Folder) -> Iterator[Document]:
         by_suffix[name.rpartition(".")[2]].append(name)
     stems = {name.rpartition(".")[0] for name in folder.images} if by_suffix else set()
     for names in by_suffix.values():
-        own = [name for name in names if name.rpartition(".")[0] not in stems]
-        if len(own) > MOST_DOCUMENTS:
-            own = [name for name in own if name == "classes.txt"]
-        yield from (Document(folder, name) for name in own)
+        general = [name for name in names if name.rpartition(".")[0] not in stems]
+        if len(general) > MOST_DOCUMENTS:
+            general = [name for name in general if name == "classes.txt"]
+        yield from (Document(folder, name) for name in general)
 
 
 def leaves_of(parent: Folder, split: Split | None) -> Iterator[Leaf]:
+    """Yield each folder with images below `parent`."""
     for top in parent.image_folders:
         for names, folder in top.walk():
             if folder.images:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from cambium.data import vocabulary
 from cambium.data.layouts.base import Choices, Reading
@@ -20,7 +20,17 @@ YOLO_LIMIT = ("YOLO's labels", 16 * MIB)
 BOX_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+\d.,eE]+){4,}\s*")
 
 
+class ClassFile(NamedTuple):
+    """A file that names the classes."""
+
+    names: dict[int, str]
+    settings: dict[str, Any]
+    """All that a YAML file says, such as where the splits are."""
+    document: Document
+
+
 def names_classes(document: Document) -> bool:
+    """Tell whether a file has one of the names that YOLO's tools give to a list of classes."""
     return document.suffix in (*YAML_SUFFIXES, ".names") or document.name.lower() in NAMES_FILES
 
 
@@ -38,7 +48,8 @@ def read_yolo(tree: FolderTree, choices: Choices, chosen: Document | None = None
     if not described and vocabulary.named_split(tree.top.name):  # the user gave one split
         above = tree.top.parent()
         described = [Document(above, name) for name in above.other_files]
-    names, settings, origin = _describe(list(filter(names_classes, described)))
+    class_file = _read_class_files(filter(names_classes, described))
+    names, settings, origin = class_file or ({}, {}, None)
 
     if choices.given.class_level is not None and tree.class_like_folders and not chosen:
         return None
@@ -64,17 +75,19 @@ def _label_files(top: Folder) -> Iterator[tuple[str, Document]]:
     """Pair images with their text files: beside them, or where `labels` replaces `images`."""
     folders = {tuple(map(str.lower, names)): folder for names, folder in top.walk()}
     for names, folder in folders.items():
+        if not folder.images:
+            continue
         places = [folder, folders.get(("labels", *names))]
         for depth, name in enumerate(names):
             if name in ("images", "jpegimages", "imgs"):
                 places.append(folders.get((*names[:depth], "labels", *names[depth + 1 :])))
         texts = {
             name[:-4]: Document(place, name)
-            for place in places
-            for name in (place.other_files if place and folder.images else ())
-            if place and name.lower().endswith(".txt") and name.lower() not in NAMES_FILES
+            for place in filter(None, places)
+            for name in place.other_files
+            if name.lower().endswith(".txt") and name.lower() not in NAMES_FILES
         }
-        for name, path in zip(folder.images, folder.image_paths(), strict=True) if texts else ():
+        for name, path in zip(folder.images, folder.image_paths(), strict=True):
             if document := texts.get(name.rpartition(".")[0]):
                 yield path, document
 
@@ -92,9 +105,9 @@ def _hold_boxes(documents: list[Document]) -> bool:
     return any(map(BOX_LINE.fullmatch, lines))
 
 
-def _describe(documents: list[Document]) -> tuple[dict[int, str], dict[str, Any], Document | None]:
-    """Return the classes' names, the dataset's YAML settings, and the file that has them."""
-    descriptions = []
+def _read_class_files(documents: Iterable[Document]) -> ClassFile | None:
+    """Return the file that says most about the classes. Refuse files that disagree."""
+    files = []
     for document in documents:
         if document.suffix in YAML_SUFFIXES:
             settings = _parse_yaml(document)
@@ -111,14 +124,14 @@ def _describe(documents: list[Document]) -> tuple[dict[int, str], dict[str, Any]
         ):
             raise CambiumError(f"{document}: `names` must list the classes, or number them from 0.")
         names = {int(number): name.strip() for number, name in listed.items()}
-        descriptions.append((names, settings, document))
-    if not descriptions:
-        return {}, {}, None
-    best = max(descriptions, key=lambda each: (bool(each[1]), each[2].stem == "data"))
-    for names, _, document in descriptions:
-        if any(best[0].get(number, name) != name for number, name in names.items()):
+        files.append(ClassFile(names, settings, document))
+    if not files:
+        return None
+    best = max(files, key=lambda each: (bool(each.settings), each.document.stem == "data"))
+    for names, _, document in files:
+        if any(best.names.get(number, name) != name for number, name in names.items()):
             raise CambiumError(
-                f"{best[2]} and {document} name the classes differently. Give the right one."
+                f"{best.document} and {document} name the classes differently. Give the right one."
             )
     return best
 
@@ -183,6 +196,7 @@ def _listed_splits(tree: FolderTree, settings: dict[str, Any]) -> dict[str, Spli
 
 
 def _split(tree: FolderTree, path: str, lists: dict[str, Split]) -> Split | None:
+    """Return an image's split, or None if the dataset lists its splits without it."""
     by_folder = tree.split_of(os.path.dirname(path))
     if not lists:
         return by_folder or "train"
@@ -195,6 +209,7 @@ def _split(tree: FolderTree, path: str, lists: dict[str, Split]) -> Split | None
 def _boxes(
     document: Document, names: dict[int, str], settings: dict[str, Any]
 ) -> list[LabelledBox]:
+    """Read one image's text file."""
     boxes = []
     for number, line in enumerate(document.text(*YOLO_LIMIT).splitlines(), 1):
         if not line.strip():
@@ -202,10 +217,10 @@ def _boxes(
         place = f"{document}, line {number}"
         try:
             index, *values = map(float, line.split())
+            if len(values) < 4 or not index.is_integer() or index < 0:
+                raise ValueError(line)
         except ValueError:
             raise CambiumError(f"{place}: a box is five numbers, class x y width height.") from None
-        if len(values) < 4 or not index.is_integer() or index < 0:
-            raise CambiumError(f"{place}: a box is five numbers, class x y width height.")
         if names and not names.get(int(index)):
             raise CambiumError(f"{place}: there is no name for the class {int(index)}.")
         label = names.get(int(index), str(int(index)))

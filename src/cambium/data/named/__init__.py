@@ -19,6 +19,8 @@ DatasetLoader = Callable[[Path | None], Splits]
 
 
 class NamedDataset(Protocol):
+    """A dataset with a line for the catalogue, which finds or downloads its own files."""
+
     @property
     def summary(self) -> str: ...
 
@@ -46,7 +48,23 @@ DATASETS: dict[str, NamedDataset] = {
 
 
 def register_dataset(name: str) -> Callable[[DatasetLoader], DatasetLoader]:
-    """Names a function that takes `data_dir` and returns `Splits`."""
+    """Give a dataset a name, under which `--data` and `cambium.run` find it.
+
+    Args:
+        name: The name. Case, hyphens and underscores do not matter.
+
+    Returns:
+        A decorator for a function that takes `data_dir`, a folder or None, and returns `Splits`.
+        The function's docstring describes the dataset in the catalogue.
+
+    Example:
+        ```python
+        @cambium.register_dataset("inverted-digits")
+        def inverted_digits(data_dir):
+            digits = sklearn.datasets.load_digits()
+            return Splits(read_pair(1 - digits.images / 16, digits.target))
+        ```
+    """
 
     def decorate(load: DatasetLoader) -> DatasetLoader:
         if not isinstance(find_dataset(name), _Registered | None):
@@ -58,7 +76,7 @@ def register_dataset(name: str) -> Callable[[DatasetLoader], DatasetLoader]:
 
 
 def find_dataset(name: str) -> NamedDataset | None:
-    """Case, hyphens and underscores do not matter: `CIFAR-100` is `cifar100`."""
+    """Look a dataset up. Case, hyphens and underscores do not matter: `CIFAR-100` is `cifar100`."""
     wanted = _plain(name.removeprefix(NAMED_PREFIX))
     return next((dataset for known, dataset in DATASETS.items() if _plain(known) == wanted), None)
 

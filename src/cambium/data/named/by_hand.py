@@ -23,9 +23,11 @@ SUBSET_SEED = 1993
 
 @dataclass(frozen=True)
 class FolderDataset:
+    """One of PILOT's datasets, which are shared on pages that no program may download from."""
+
     title: str
     folder: str
-    """Below the data folder, as PILOT lays it out."""
+    """Its place below the data folder, as PILOT lays it out."""
     classes: int
     images: tuple[int, int]
     """Training and test images in PILOT's split."""
@@ -44,12 +46,11 @@ class FolderDataset:
         )
 
     def load(self, data_dir: Path | None) -> Splits:
-        places = [f"{self.folder}/train", *(["train"] if data_dir else [])]
-        found = first_existing(data_dir, places)
-        if found is None:
+        train_folder = _find_train_folder(data_dir, self.folder)
+        if train_folder is None:
             raise CambiumError(self._how_to_get((data_dir or Path("data")) / self.folder))
-        root = found.parent
-        train, test = splits = read_local_copy(root)
+        root = train_folder.parent
+        train, test = read_local_copy(root)
         classes = (len(train.classes), len(test.classes) if test else 0)
         images = (len(train), len(test) if test else 0)
         difference = (
@@ -61,7 +62,7 @@ class FolderDataset:
             raise CambiumError(f"{difference} To use the folder as it is, give --data {root}.")
         if images != self.images:
             log.warning("%s Results may not be comparable with published ones.", difference)
-        return splits
+        return Splits(train, test)
 
     def _how_to_get(self, root: Path) -> str:
         page = f"https://drive.google.com/file/d/{self.drive_id}/view or " if self.drive_id else ""
@@ -70,6 +71,50 @@ class FolderDataset:
             f"the links at {LINKS}, and unpack it to {root}/train/<class>/ and "
             f"{root}/test/<class>/. {self.terms}"
         ).strip()
+
+
+@dataclass(frozen=True)
+class ImageNet:
+    """ImageNet-1000 (Russakovsky et al., 2015), or the first classes of PILOT's order.
+
+    It needs a login, and is tested on its validation images.
+    """
+
+    classes: int
+
+    @property
+    def summary(self) -> str:
+        return f"{self.classes} classes of ILSVRC 2012; by hand, in data/imagenet/{{train,val}}"
+
+    def load(self, data_dir: Path | None) -> Splits:
+        train = _find_train_folder(data_dir, f"imagenet{self.classes}", "imagenet")
+        if train is None:
+            raise CambiumError(
+                "ImageNet is not here. Download ILSVRC 2012 from https://image-net.org, under its "
+                f"terms, and unpack it to {(data_dir or Path('data')) / 'imagenet'} as "
+                "train/<WordNet id>/ and val/<WordNet id>/."
+            )
+        names = [folder.name for folder in Folder(train).image_folders]
+        if len(names) not in (self.classes, ALL_CLASSES):
+            raise CambiumError(f"{train} has {len(names)} classes, not {self.classes}.")
+        order = np.random.RandomState(SUBSET_SEED).permutation(len(names))
+        names = sorted(names[index] for index in order[: self.classes])
+        return Splits(_read_classes(train, names), _read_classes(train.with_name("val"), names))
+
+
+def _find_train_folder(data_dir: Path | None, *folders: str) -> Path | None:
+    """Look for `train/` in these folders. A given `data_dir` may be the dataset itself."""
+    places = [f"{folder}/train" for folder in folders]
+    return first_existing(data_dir, [*places, "train"] if data_dir else places)
+
+
+def _read_classes(folder: Path, names: list[str]) -> ImageSet:
+    if missing := [name for name in names if not (folder / name).is_dir()]:
+        raise CambiumError(
+            f"There is no {folder / missing[0]}: sort each split into class folders."
+        )
+    labels = {path: name for name in names for path in Folder(folder / name).all_image_paths()}
+    return ImageSet.from_names(list(map(Source.file, labels)), list(labels.values()))
 
 
 BY_HAND = {
@@ -103,45 +148,3 @@ BY_HAND = {
         "vtab.zip", "a9c37bde6105a2516c900b0c33a437c1", "1xUiwlnx4k0oDhYi26KL5KwrCAya-mvJ_",
     ),
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class ImageNet:
-    """Tested on the validation images. A subset is the first classes of PILOT's order."""
-
-    classes: int
-
-    @property
-    def summary(self) -> str:
-        return f"{self.classes} classes of ILSVRC 2012; by hand, in data/imagenet/{{train,val}}"
-
-    def load(self, data_dir: Path | None) -> Splits:
-        places = [
-            f"imagenet{self.classes}/train",
-            "imagenet/train",
-            *(["train"] if data_dir else []),
-        ]
-        train = first_existing(data_dir, places)
-        if train is None:
-            raise CambiumError(
-                "ImageNet is not here. Download ILSVRC 2012 from https://image-net.org, under its "
-                f"terms, and unpack it to {(data_dir or Path('data')) / 'imagenet'} as "
-                "train/<WordNet id>/ and val/<WordNet id>/."
-            )
-        names = [folder.name for folder in Folder(train).image_folders]
-        if len(names) not in (self.classes, ALL_CLASSES):
-            raise CambiumError(f"{train} has {len(names)} classes, not {self.classes}.")
-        order = np.random.RandomState(SUBSET_SEED).permutation(len(names))
-        names = sorted(names[index] for index in order[: self.classes])
-        return Splits(_read(train, names), _read(train.with_name("val"), names))
-
-
-def _read(folder: Path, names: list[str]) -> ImageSet:
-    if missing := [name for name in names if not (folder / name).is_dir()]:
-        raise CambiumError(
-            f"There is no {folder / missing[0]}: sort each split into class folders."
-        )
-    files = [(path, name) for name in names for path in Folder(folder / name).all_image_paths()]
-    return ImageSet.from_names(
-        [Source.file(path) for path, _ in files], [name for _, name in files]
-    )

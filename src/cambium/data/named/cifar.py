@@ -24,6 +24,8 @@ from cambium.store.pickles import load_plain
 
 @dataclass(frozen=True)
 class Cifar:
+    """One of the two datasets, with the place and the layout of its archive."""
+
     name: str
     url: str
     md5: str
@@ -41,17 +43,17 @@ class Cifar:
         return "{} classes, {:,} / {:,} colour 32x32 images".format(*self.counts)
 
     def load(self, data_dir: Path | None) -> Splits:
-        """Users' copies are checked by their counts: many have been saved anew, or as PNG files."""
-        if found_train := first_existing(data_dir, [f"{self.name}/train"]):
-            folder = found_train.parent
+        """Read a copy, and check its counts: many have been saved anew, or as PNG files."""
+        if train_folder := first_existing(data_dir, [f"{self.name}/train"]):
+            folder = train_folder.parent
             train, test = read_local_copy(folder)
         else:
             folder = self._unpacked(data_dir)
             train, test = self._read_pickles(folder)
-        found = (len(train.classes), len(train), len(test) if test else 0)
-        if found != self.counts:
+        counts = (len(train.classes), len(train), len(test) if test else 0)
+        if counts != self.counts:
             raise CambiumError(
-                f"{folder} has {found} classes, training and test images, not {self.counts}."
+                f"{folder} has {counts} classes, training and test images, not {self.counts}."
             )
         return Splits(train, test)
 
@@ -69,12 +71,14 @@ class Cifar:
         return read_pair(np.stack([pixels[:, c] for c in range(3)], axis=-1), labels, classes)
 
     def _unpacked(self, data_dir: Path | None) -> Path:
+        """Return the folder of pickles, after downloading and unpacking it if necessary."""
         *_, last = self.files
         if data_dir and data_dir.name == self.folder:
             return data_dir
-        if found := first_existing(data_dir, [f"{self.folder}/{last}"]):
-            return found.parent
-        name, home = self.url.rpartition("/")[2], download_folder(data_dir)
+        if last_file := first_existing(data_dir, [f"{self.folder}/{last}"]):
+            return last_file.parent
+        name = self.url.rpartition("/")[2]
+        home = download_folder(data_dir)
         archive = first_existing(data_dir, [name]) or download([self.url], self.md5, home / name)
         if checksum_of(archive) != self.md5:
             raise CambiumError(f"{archive} is damaged: its MD5 should be {self.md5}. Remove it.")

@@ -27,7 +27,7 @@ def download_folder(data_dir: Path | None) -> Path:
 
 
 def first_existing(data_dir: Path | None, relative: Iterable[str]) -> Path | None:
-    """Looks in `data_dir` if one is given, and otherwise in `./data` and among the downloads."""
+    """Look in `data_dir` if one is given, and otherwise in `./data` and among the downloads."""
     roots = [data_dir] if data_dir else [Path("data"), download_folder(None)]
     candidates = [root / name for name in relative for root in roots]
     return next((path for path in candidates if path.exists()), None)
@@ -44,7 +44,7 @@ def read_local_copy(root: Path) -> Splits:
 
 
 def checksum_of(path: Path, kind: str = "MD5") -> str:
-    """MD5 is what most datasets' authors publish."""
+    """Return a file's hash. MD5 is what most datasets' authors publish."""
     with path.open("rb") as file:
         return hashlib.file_digest(
             file, lambda: hashlib.new(kind, usedforsecurity=False)
@@ -52,14 +52,14 @@ def checksum_of(path: Path, kind: str = "MD5") -> str:
 
 
 def download(urls: Sequence[str], checksum: str, target: Path, kind: str = "MD5") -> Path:
-    """Tries the mirrors in turn."""
+    """Try the mirrors in turn, and keep the first file whose checksum is right."""
     failures = []
     for url in urls:
         try:
             with replacing(target) as partial:
                 _fetch(url, partial)
-                if (found := checksum_of(partial, kind)) != checksum:
-                    raise CambiumError(f"its {kind} is {found}, not {checksum}")
+                if (actual := checksum_of(partial, kind)) != checksum:
+                    raise CambiumError(f"its {kind} is {actual}, not {checksum}")
             return target
         except (OSError, http.client.HTTPException, CambiumError) as error:
             failures.append(f"{url} ({error})")

@@ -24,7 +24,10 @@ FILES = (
 
 @dataclass(frozen=True)
 class Mnist:
-    """Users' copies are checked by content, since distributions compress the files anew."""
+    """A dataset in four IDX files.
+
+    Copies are checked by content, since distributions compress the files anew.
+    """
 
     summary: str
     folders: tuple[str, ...]
@@ -33,17 +36,20 @@ class Mnist:
     md5s: tuple[str, ...]
     classes: tuple[str, ...]
     first_labels: tuple[int, ...]
-    """Of the training set. The two datasets share their file names and sizes."""
+    """The first training labels, which tell apart two datasets with the same file names."""
     counts: tuple[int, int] = (60_000, 10_000)
 
     def load(self, data_dir: Path | None) -> Splits:
         paths = [self._find(name, data_dir) for name in FILES]
         train, test = self.counts
         shapes = ((train, 28, 28), (train,), (test, 28, 28), (test,))
-        x, y, test_x, test_y = map(_read_idx, paths, shapes)
-        if tuple(y[: len(self.first_labels)]) != self.first_labels:
+        images, labels, test_images, test_labels = map(_read_idx, paths, shapes)
+        if tuple(labels[: len(self.first_labels)]) != self.first_labels:
             raise CambiumError(f"{paths[1]} holds the labels of another dataset.")
-        return Splits(read_pair(x, y, self.classes), read_pair(test_x, test_y, self.classes))
+        return Splits(
+            read_pair(images, labels, self.classes),
+            read_pair(test_images, test_labels, self.classes),
+        )
 
     def _find(self, name: str, data_dir: Path | None) -> Path:
         folders = [*self.folders, "."] if data_dir else self.folders
@@ -100,6 +106,8 @@ FASHION_MNIST = Mnist(
 
 
 class Digits:
+    """The handwritten digits that ship with scikit-learn (Alpaydin and Kaynak, UCI, 1998)."""
+
     summary = "10 classes, 1,797 grey 8x8 images, unsplit; ships with scikit-learn"
 
     def load(self, data_dir: Path | None = None) -> Splits:

@@ -18,7 +18,7 @@ from cambium.errors import CambiumError, needs_extra
 from cambium.store.files import replacing
 
 SYNBOLS_SUFFIXES = (".h5py", ".h5", ".hdf5")
-MOST_PIXEL_BYTES = 2**34  # of pixels
+MOST_PIXEL_BYTES = 2**34
 
 SYNBOLS_FILE = "default_n=100000_2020-Oct-19.h5py"
 SYNBOLS_URL = (
@@ -26,19 +26,24 @@ SYNBOLS_URL = (
 )
 SHA256 = "79ebbc412adbfc887e0df485185938af07385e7e2e37c598318841028f192807"
 
-STAND_IN, STAND_IN_IMAGES = "synbols-stand-in.h5py", 100_000
+STAND_IN = "synbols-stand-in.h5py"
+STAND_IN_IMAGES = 100_000
 # The package's English is lower case with accents. Its table of them ships only in its container.
 CHARACTERS = "abcdefghijklmnopqrstuvwxyzàáâãäåæçèéêëíñòóôöøùúü"
 NOT_LETTERS = ("Symbol", "Dingbats", "D050000L", "Math", " SC", "Initials", "Titling")
 
 
 def read_synbols(path: Path) -> Splits:
-    """Classes are the sorted `char`s. The test set is the validation column of `split/random`."""
+    """Read an HDF5 file as Continuum does.
+
+    The classes are the sorted `char`s. The test set is the validation column of `split/random`.
+    """
     with needs_extra("Reading HDF5", "synbols"):
         import h5py
     try:
         with h5py.File(path) as file:
-            for name in ("x", "y", *(["split/random"] if "split/random" in file else [])):
+            has_splits = "split/random" in file
+            for name in ("x", "y", "split/random") if has_splits else ("x", "y"):
                 linked = not isinstance(file.get(name, getlink=True), h5py.HardLink | None)
                 if linked or file[name].external or file[name].is_virtual:
                     raise ValueError(f"{name!r} lies in another file")
@@ -46,7 +51,7 @@ def read_synbols(path: Path) -> Splits:
                     raise ValueError(f"{name!r} is larger than the limit of 16 GiB")
             labels = [str(json.loads(text)["char"]) for text in file["y"][()]]
             images = read_pair(file["x"][()], labels)
-            if "split/random" not in file:
+            if not has_splits:
                 return Splits(images)
             columns = np.asarray(file["split/random"], bool).reshape(len(images), -1).T
             return Splits(images.subset(columns[0]), images.subset(columns[1]))
@@ -55,6 +60,8 @@ def read_synbols(path: Path) -> Splits:
 
 
 class Synbols:
+    """The challenge's own file, which is downloaded."""
+
     summary = "48 characters, 60,000 / 20,000 colour 32x32 images"
 
     def load(self, data_dir: Path | None) -> Splits:
@@ -71,6 +78,8 @@ class Synbols:
 
 
 class StandIn:
+    """A file like the challenge's, which is drawn on first use."""
+
     summary = "the same sizes, drawn once by the synbols package in this machine's fonts"
 
     def load(self, data_dir: Path | None) -> Splits:
@@ -79,7 +88,7 @@ class StandIn:
 
 
 def draw(path: Path, count: int) -> Path:
-    """With the package's default attributes, split 60 / 20 / 20."""
+    """Draw a file with the package's default attributes, split 60 / 20 / 20."""
     with (
         needs_extra("Drawing Synbols", "synbols-stand-in"),
         warnings.catch_warnings(action="ignore"),
@@ -89,7 +98,8 @@ def draw(path: Path, count: int) -> Path:
         from synbols.utils import Alphabet
 
     sample = basic_attribute_sampler(alphabet=Alphabet("english", _fonts(), list(CHARACTERS)))
-    pixels, attributes = np.empty((count, 32, 32, 3), np.uint8), []
+    pixels = np.empty((count, 32, 32, 3), np.uint8)
+    attributes = []
     with progress.bar("Drawing", count) as advance:
         for seed in range(count):
             image = sample(seed)
@@ -97,13 +107,14 @@ def draw(path: Path, count: int) -> Path:
             attributes.append(json.dumps(image.attribute_dict()))
             advance(1)
     with replacing(path) as temporary, h5py.File(temporary, "w") as file:
-        file["x"], file["y"] = pixels, attributes
+        file["x"] = pixels
+        file["y"] = attributes
         file["split/random"] = np.eye(3, dtype=bool)[np.resize([0, 0, 0, 1, 2], count)]
     return path
 
 
 def _fonts() -> list[str]:
-    """The families that have every character, as fontconfig lists them."""
+    """Return the families that have every character, as fontconfig lists them."""
     wanted = ":charset=" + " ".join(f"{ord(character):x}" for character in CHARACTERS)
     command = ["fc-list", "--format=%{family[0]}\\n", wanted]
     listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout

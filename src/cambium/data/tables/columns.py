@@ -1,6 +1,5 @@
 """Which columns of a table hold the images, the labels and the splits."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,8 @@ from cambium.data.decoding import is_image_name
 from cambium.data.layouts.base import Choices
 from cambium.data.listing import Document
 from cambium.data.read_options import flag
-from cambium.data.splits import Split
-from cambium.data.tables.table import FALSE, HEADINGS, ID_HEADINGS, TRUE, DataTable, plain
+from cambium.data.splits import HELD_OUT, Split
+from cambium.data.tables.table import FALSE, FRACTION, HEADINGS, ID_HEADINGS, TRUE, DataTable, plain
 from cambium.errors import CambiumError, counted, some
 
 BOX_HEADINGS = ("xmin", "ymin", "xmax", "ymax")
@@ -26,6 +25,7 @@ DESCRIPTIVE_HEADINGS = frozenset(
 )
 
 PARTITION_HEADINGS = (*HEADINGS["split"], "partition", "phase", "usage", "dataset", "datasplit")
+COUNTING_HEADINGS = ("fold", "kfold", "id", "index")  # 0 and 1 under these are no marks
 NO_SPLIT = "none"
 SPLIT_FILE_WORDS = vocabulary.word_set("split splits partition")
 MOST_VALUES = 20  # a column with more different values is about something else
@@ -33,6 +33,8 @@ MOST_VALUES = 20  # a column with more different values is about something else
 
 @dataclass(frozen=True)
 class Columns:
+    """What a table's columns mean."""
+
     path: str
     splits: list[Split | None]
     """The split that the table gives each row."""
@@ -83,6 +85,7 @@ def choose_path_column(
 
 
 def choose_columns(table: DataTable, path: str, choices: Choices) -> Columns:
+    """Find the labels and the splits in the columns beside `path`."""
     if choices.given.label_column is not None:
         label: str | None = table.given("label_column", choices.given.label_column)
     else:
@@ -99,7 +102,7 @@ def choose_columns(table: DataTable, path: str, choices: Choices) -> Columns:
 
     free = [column for column in table.columns if column not in (path, label)]
     one_hot = _one_hot_columns(table, free) if label is None else ()
-    split_columns, splits = read_splits(
+    split_columns, splits = _read_splits(
         table, [each for each in free if each not in one_hot], choices
     )
     if label is not None:
@@ -109,7 +112,7 @@ def choose_columns(table: DataTable, path: str, choices: Choices) -> Columns:
         for column in free
         if column not in (*split_columns, *one_hot) and _may_hold_labels(table, column)
     )
-    if one_hot and (not candidates or _marks_one_each(table, one_hot)):
+    if one_hot and (not candidates or _marks_per_row(table, one_hot) <= {1}):
         return Columns(path, splits, one_hot=one_hot, is_certain=True)
     if len(candidates) == 1 and not one_hot:
         # A list has only paths and labels, and Label Studio's other columns are all known.
@@ -136,66 +139,47 @@ def unclear_labels(table: DataTable, columns: Columns) -> CambiumError:
     )
 
 
-def _is_descriptive(column: str) -> bool:
-    return (
-        plain(column) in DESCRIPTIVE_HEADINGS
-        or plain(column).startswith("unnamed")
-        or not plain(column)
-    )
-
-
 def _may_hold_labels(table: DataTable, column: str) -> bool:
     """Rule out descriptions, measurements, empty columns, and those that count the rows."""
     if column in table.class_names:
         return True
-    cells = table.sample(column)
-    if (
-        _is_descriptive(column)
-        or table.holds_images(column)
-        or all(c == "" for c in table.columns[column])
-    ):
+    heading = plain(column)
+    if not heading or heading in DESCRIPTIVE_HEADINGS or heading.startswith("unnamed"):
         return False
-    texts = [cell for cell in cells if isinstance(cell, str)]
-    if any(is_image_name(text) or re.fullmatch(r"-?\d*\.\d*[1-9]0*", text) for text in texts):
+    if table.holds_images(column) or all(cell == "" for cell in table.columns[column]):
         return False
-    if any(isinstance(cell, dict) and "choices" not in cell for cell in cells):
-        return False
-    is_last = column == list(table.columns)[-1]
-    return (
-        len(table.distinct(column)) < len(table)
-        or len(table) < 20
-        or (is_last and len(table.columns) == 2)
-    )
+    for cell in table.sample(column):
+        if isinstance(cell, str) and (is_image_name(cell) or FRACTION.fullmatch(cell)):
+            return False
+        if isinstance(cell, dict) and "choices" not in cell:
+            return False
+    is_second_of_two = list(table.columns)[1:] == [column]
+    return len(table.distinct(column)) < len(table) or len(table) < 20 or is_second_of_two
 
 
-def _marks_one_each(table: DataTable, columns: tuple[str, ...]) -> bool:
+def _marks_per_row(table: DataTable, columns: tuple[str, ...]) -> set[int]:
+    """Return how many of these columns are true in a row, for all rows."""
     rows = zip(*(table.columns[column] for column in columns), strict=True)
-    return all(sum(str(cell).lower() in TRUE for cell in row) == 1 for row in rows)
+    return {sum(str(cell).lower() in TRUE for cell in row) for row in rows}
 
 
 def _one_hot_columns(table: DataTable, free: list[str]) -> tuple[str, ...]:
+    """Return the columns that are named after classes, and mark each row's class as true."""
+    named = tuple(column for column in free if not plain(column).startswith("unnamed"))
     if table.is_from_roboflow:
-        return tuple(column for column in free if not plain(column).startswith("unnamed"))
+        return named
     if not table.headed or table.class_names or table.is_from_label_studio:
         return ()
-    boolean = tuple(
-        column
-        for column in free
-        if table.is_boolean(column) and not plain(column).startswith("unnamed")
-    )
-    classes = tuple(column for column in boolean if not flagged_split(column))
+    boolean = tuple(filter(table.is_boolean, named))
+    classes = tuple(column for column in boolean if not _flagged_split(column))
     # A column called `train` is a class if the rows that it marks have no other.
     with_bare = tuple(
         each for each in boolean if each in classes or len(vocabulary.words(each)) == 1
     )
-    if classes and with_bare != classes:
-        rows = zip(*(table.columns[column] for column in with_bare), strict=True)
-        if all(sum(str(cell).lower() in TRUE for cell in row) <= 1 for row in rows):
-            classes = with_bare
-    if len(classes) > 1 and not _marks_one_each(table, classes):
-        classes = tuple(
-            column for column in classes if plain(column) not in ("fold", "kfold", "id", "index")
-        )
+    if classes and with_bare != classes and _marks_per_row(table, with_bare) <= {0, 1}:
+        classes = with_bare
+    if len(classes) > 1 and _marks_per_row(table, classes) != {1}:
+        classes = tuple(each for each in classes if plain(each) not in COUNTING_HEADINGS)
     return classes if len(classes) > 1 else ()
 
 
@@ -203,57 +187,57 @@ class UnclearSplitError(CambiumError):
     """A table marks test rows, but in a way that cannot be read."""
 
 
-def flagged_split(heading: str) -> Split | None:
+def _flagged_split(heading: str) -> Split | None:
     """Return the split that a true cell means under a heading such as `is_valid`."""
     rest = set(vocabulary.other_words(heading)) - {"is", "in", "for", "use", "used"}
     return vocabulary.mentioned_split(heading) if rest <= vocabulary.CONTAINER_WORDS else None
 
 
-def read_splits(
+def _read_splits(
     table: DataTable, free: list[str], choices: Choices
 ) -> tuple[list[str], list[Split | None]]:
     """Return the columns that mark test rows, and the split of each row."""
-    given = choices.given.split_column
-    remembered = table.remembered(choices.remembered.split_column)
     marking = [column for column in free if _marks_splits(table, column)]
-    if given is not None and given.lower() == NO_SPLIT and table.find(given) is None:
-        return marking, [None] * len(table)
-    if given is not None:
-        chosen = [table.given("split_column", given)]
-    elif remembered in marking:
-        chosen = [remembered]
-    elif (choices.remembered.split_column or "").lower() == NO_SPLIT:
-        # Columns that plainly mark test rows count again; only doubtful ones stay ignored.
-        chosen = [
-            column
-            for column in marking
-            if plain(column) != "valid" and None not in _meanings(table, column).values()
-        ]
-    else:
-        chosen = marking
+    chosen = _choose_split_columns(table, marking, choices)
     if not chosen:
         return marking, [None] * len(table)
-
     readings = [_splits_by(table, column) for column in chosen]
-    for column, reading in zip(chosen, readings, strict=True):
-        is_chosen = given is not None or column == remembered
-        if plain(column) == "valid" and not is_chosen and reading.count("val") > len(reading) / 2:
-            raise UnclearSplitError(
-                f"In {table.name}, {column!r} may mark validation rows or sound ones. "
-                f"To hold them out, give {flag('split_column', column)}. "
-                f"To learn every row, give {flag('split_column', NO_SPLIT)}."
-            )
     if all(table.is_boolean(column) for column in chosen):  # is_train beside is_test
         order = ["train", "val", "test"]
-        return [*marking, *chosen], [
-            max(row, key=order.index) for row in zip(*readings, strict=True)
-        ]
+        splits = [max(row, key=order.index) for row in zip(*readings, strict=True)]
+        return [*marking, *chosen], splits
     if len({tuple(split == "train" for split in reading) for reading in readings}) > 1:
         flags = some([flag("split_column", column) for column in chosen])
         raise UnclearSplitError(
             f"{table.name} marks test rows in several ways. Choose one: {flags}."
         )
     return [*marking, *chosen], list(readings[0])
+
+
+def _choose_split_columns(table: DataTable, marking: list[str], choices: Choices) -> list[str]:
+    """Return the columns to follow, of those that seem to mark test rows."""
+    if (given := choices.given.split_column) is not None:
+        if given.lower() == NO_SPLIT and table.find(given) is None:
+            return []
+        return [table.given("split_column", given)]
+    remembered = table.remembered(choices.remembered.split_column)
+    if remembered in marking:
+        return [remembered]
+    if (choices.remembered.split_column or "").lower() == NO_SPLIT:
+        # Columns that plainly mark test rows count again; only doubtful ones stay ignored.
+        return [
+            column
+            for column in marking
+            if plain(column) != "valid" and None not in _meanings(table, column).values()
+        ]
+    for column in marking:
+        if plain(column) == "valid" and _splits_by(table, column).count("val") > len(table) / 2:
+            raise UnclearSplitError(
+                f"In {table.name}, {column!r} may mark validation rows or sound ones. "
+                f"To hold them out, give {flag('split_column', column)}. "
+                f"To learn every row, give {flag('split_column', NO_SPLIT)}."
+            )
+    return marking
 
 
 def join_split_files(tables: Mapping[Document, DataTable]) -> None:
@@ -270,7 +254,7 @@ def join_split_files(tables: Mapping[Document, DataTable]) -> None:
         marks = dict(
             zip(map(str, table.columns[id_column]), table.columns[split_column], strict=True)
         )
-        heading = split_column if table.headed and flagged_split(split_column) else "split"
+        heading = split_column if table.headed and _flagged_split(split_column) else "split"
         if words == ("train", "test", "split") and not table.headed:
             heading = "is_training_image"  # as CUB-200's README calls it
         for index in indexes:
@@ -295,17 +279,18 @@ def _marks_splits(table: DataTable, column: str) -> bool:
     values = table.distinct(column) - {""}
     if heading == "split" or len(values) > MOST_VALUES:
         return heading == "split" and bool(values)
-    if flagged_split(column) and (table.is_boolean(column) or heading.startswith("is")):
+    if _flagged_split(column) and (table.is_boolean(column) or heading.startswith("is")):
         return bool(values)
     splits = set(map(_split_of_cell, values))
     if heading in PARTITION_HEADINGS:
         numbered = len(values) > 1 and all(map(str.isdecimal, values)) and heading != "dataset"
         return numbered or bool(splits - {None})
-    has_both = "train" in splits and not splits.isdisjoint({"val", "test"})
+    has_both = "train" in splits and not splits.isdisjoint(HELD_OUT)
     return has_both or (bool(splits) and None not in splits)
 
 
 def _split_of_cell(cell: str) -> Split | None:
+    """Return the split that a cell such as `val` or `PublicTest` names."""
     rest = set(vocabulary.other_words(cell)) - {"public", "private"}
     return vocabulary.mentioned_split(cell) if rest <= vocabulary.CONTAINER_WORDS else None
 
@@ -322,8 +307,9 @@ def _meanings(table: DataTable, column: str) -> dict[str, Split | None]:
 
 
 def _splits_by(table: DataTable, column: str) -> list[Split]:
+    """Return the split of each row by one column, or refuse a cell that names none."""
     meanings = _meanings(table, column)
-    expected = "true or false" if flagged_split(column) else "train, val or test"
+    expected = "true or false" if _flagged_split(column) else "train, val or test"
     splits = []
     for row, cell in enumerate(table.columns[column]):
         split = meanings.get(cell) if isinstance(cell, str) else None

@@ -31,6 +31,7 @@ class TableStart(NamedTuple):
 
 
 def read_text_table(document: Document) -> DataTable:
+    """Read a table as a spreadsheet saves it, or a list of `path label`."""
     lines = io.StringIO(document.text(*TABLE_LIMIT), newline=None).readlines()
     start = _find_start([line[: csv.field_size_limit()] for line in lines[:HEADER_LINES]])
     if start is None:
@@ -73,6 +74,7 @@ def _rows(
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    """Split one line into its cells."""
     if delimiter != SPACE:
         reader = csv.reader(
             [line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True
@@ -96,8 +98,8 @@ def _find_start(lines: list[str]) -> TableStart | None:
             cells = _cells(line, delimiter)
             if _has_path_heading(cells) and any(plain(cell) in HEADINGS["label"] for cell in cells):
                 return TableStart(index, delimiter, headed=True)
-        if delimiter_found := _delimiter_beside_image(line):
-            return _start_at_or_above(lines, index, delimiter_found)
+        if beside_image := _delimiter_beside_image(line):
+            return _start_at_or_above(lines, index, beside_image)
     return _start_without_extensions(lines)
 
 
@@ -194,6 +196,7 @@ def parse_json(document: Document) -> Any:
 
 
 def read_json_table(document: Document) -> DataTable:
+    """Read records, a mapping from paths to labels, or Label Studio's tasks."""
     content = parse_json(document)
     if isinstance(content, dict) and content and all(map(is_image_name, content)):
         content = [{"path": path, "label": label} for path, label in content.items()]

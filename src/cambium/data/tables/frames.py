@@ -55,7 +55,7 @@ def _cell(name: str, value: Any) -> Any:
 
 
 def _from_dataset(dataset: Any, name: str) -> DataTable:
-    """Images stay in the dataset, and are fetched as the bytes of their files."""
+    """Read a Hugging Face dataset. Its images are fetched later, as the bytes of their files."""
     if not hasattr(dataset, "__len__"):
         raise CambiumError("A streamed dataset has no length. Load it without streaming=True.")
     arrow = dataset.with_format("arrow", columns=dataset.column_names)
@@ -110,6 +110,7 @@ def _require_within_limits(document: Document, metadata: Any) -> None:
 
 
 def _from_batches(name: str, schema: Any, batches: Iterator[Any], spool: Spool) -> DataTable:
+    """Read Arrow's record batches, and put their images into `spool`."""
     columns: dict[str, list[Any]] = {heading: [] for heading in schema.names}
     for batch in batches:
         for heading, values in batch.to_pydict().items():

@@ -10,7 +10,7 @@ from cambium.data.layouts.base import Choices
 from cambium.data.names import distinct_class_names
 from cambium.data.read_options import flag
 from cambium.data.tables.columns import Columns
-from cambium.data.tables.table import FALSE, TRUE, DataTable, as_cell, plain
+from cambium.data.tables.table import FALSE, FRACTION, TRUE, DataTable, as_cell, plain
 from cambium.data.vocabulary import UNLABELLED
 from cambium.errors import CambiumError, some
 
@@ -28,16 +28,13 @@ def row_labels(table: DataTable, columns: Columns, choices: Choices) -> list[str
     labels = []
     parsed: dict[str, list[str]] = {}
     for row, cell in enumerate(table.columns[columns.label]):
-        if isinstance(cell, str):
-            if cell not in parsed:
-                parsed[cell] = (
-                    [cell]
-                    if choices.allows_as_written([cell])
-                    else _listed_labels(table, row, cell)
-                )
+        if not isinstance(cell, str):
+            listed = _listed_labels(table, row, cell)
+        elif cell in parsed:
             listed = parsed[cell]
         else:
-            listed = _listed_labels(table, row, cell)
+            is_literal = choices.allows_as_written([cell])
+            listed = parsed[cell] = [cell] if is_literal else _listed_labels(table, row, cell)
         if len(listed) > 1:
             raise CambiumError(_several(table, row, listed))
         labels.append(listed[0] if listed else "")
@@ -71,10 +68,9 @@ def _from_one_hot(table: DataTable, headings: tuple[str, ...]) -> list[str]:
     labels = []
     for row in range(len(table)):
         cells = {name: str(table.columns[name][row]).lower() for name in classes}
-        if faulty := [
-            name for name, cell in cells.items() if cell not in TRUE and cell not in FALSE
-        ]:
-            raise CambiumError(f"{table.place(row)}: the cell under {faulty[0]!r} is not 0 or 1.")
+        for name, cell in cells.items():
+            if cell not in TRUE and cell not in FALSE:
+                raise CambiumError(f"{table.place(row)}: the cell under {name!r} is not 0 or 1.")
         marked = [name for name, cell in cells.items() if cell in TRUE]
         if len(marked) > 1:
             advice = f"To learn one column's values, give {flag('label_column', marked[0])}."
@@ -117,7 +113,7 @@ def _not_classes(labels: Collection[str], rows: int) -> str | None:
     """Say what a column of numbers holds, if they cannot be the names of classes."""
     if labels and all(re.fullmatch(r"[\d.]+(,[\d.]+){3}[\d., ]*", label) for label in labels):
         return "boxes in an unsupported format"
-    fractions = sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]0*", label)) for label in labels)
+    fractions = sum(bool(FRACTION.fullmatch(label)) for label in labels)
     return "measurements" if fractions >= max(LEAST_MEASUREMENTS, rows / 2) else None
 
 

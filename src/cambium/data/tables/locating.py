@@ -6,6 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property
+from os.path import commonprefix
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -23,6 +24,8 @@ NO_PHOTOS = vocabulary.word_set("mask masks segmentation segmentations trimaps t
 
 
 class Candidate(NamedTuple):
+    """An image that a cell may mean."""
+
     path: str
     parts: tuple[str, ...]
     """The folders below the searched one, and the file's name, in lower case."""
@@ -44,10 +47,12 @@ class Locator:
         return self._search(cell, split)
 
     def as_written(self, cell: str, start: Folder) -> str:
+        """Return a cell's path, whether or not a file is there."""
         return os.path.join(start.path, cell.replace("\\", "/"))
 
     @cached_property
     def _index(self) -> dict[str, list[Candidate]]:
+        """The images below the searched folder, by the keys of their names."""
         index = defaultdict(list)
         for folders, folder in self.searched.walk() if self.searched else ():
             parents = tuple(map(_folded, folders))
@@ -57,6 +62,7 @@ class Locator:
         return index
 
     def _search(self, cell: str, split: Split | None) -> str | None:
+        """Return the image of this name that shares the most folders with the cell's path."""
         address = cell.replace("\\", "/")
         foreign = bool(FOREIGN.match(address))
         if LOCAL_FILES in address:
@@ -70,9 +76,10 @@ class Locator:
         if _key(name) not in self._index:
             name = UPLOAD_PREFIX.sub("", name)
 
+        upwards = tuple(parts[-2::-1])  # the folders above the file, the nearest first
         ranked = defaultdict(list)
         for candidate in self._index.get(_key(name), ()):
-            shared = _shared_ending(parts[:-1], candidate.parts[:-1])
+            shared = len(commonprefix([upwards, candidate.parts[-2::-1]]))  # noqa: RUF071
             if not foreign and shared < min(len(parts), len(candidate.parts)) - 1:
                 continue  # `dog/1.jpg` cannot stand in for a missing `cat/1.jpg`
             if split == "train" and candidate.split == "test" and not shared:
@@ -103,10 +110,3 @@ def _key(name: str) -> str:
     """Reduce a file's name to what survives spreadsheets and uploads: `007.JPG` gives `7`."""
     stem = name.rpartition(".")[0] if is_image_name(name) else name
     return names.whole_number(stem) or re.sub(r"[^-\w.]", "", _folded(stem).replace(" ", "_"))
-
-
-def _shared_ending(first: list[str], second: tuple[str, ...]) -> int:
-    count = 0
-    while count < min(len(first), len(second)) and first[-1 - count] == second[-1 - count]:
-        count += 1
-    return count

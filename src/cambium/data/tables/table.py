@@ -22,19 +22,10 @@ HEADINGS = {
 # These may head paths or ids, but often head something else.
 ID_HEADINGS = (
     *("filepaths", "paths", "files", "filenames", "fname", "images", "img", "imgpath", "imgname"),
-    *(
-        "imagename",
-        "imageid",
-        "imgid",
-        "fileid",
-        "photoid",
-        "imageurl",
-        "url",
-        "name",
-        "idcode",
-        "id",
-    ),
+    *("imagename", "imageid", "imgid", "fileid", "photoid", "imageurl", "url", "name"),
+    *("idcode", "id"),
 )
+FRACTION = re.compile(r"-?\d*\.\d*[1-9]0*")  # a measurement, where `2.0` may be a class
 TRUE = word_set("true yes y t x 1 1.0")
 FALSE = word_set("false no n f 0 0.0") | {""}
 
@@ -75,6 +66,7 @@ class DataTable:
 
     @classmethod
     def from_records(cls, name: str, records: Iterable[Mapping[str, Any]]) -> Self:
+        """Build a table from a mapping for each row."""
         rows = list(records)
         headings = dict.fromkeys(heading for row in rows for heading in row)
         return cls(name, {key: [as_cell(row.get(key)) for row in rows] for key in headings})
@@ -135,6 +127,7 @@ class DataTable:
         return "annotation_id" in self.columns
 
     def is_boolean(self, column: str) -> bool:
+        """Tell whether every cell of a column says true or false."""
         values = {value.lower() for value in self.distinct(column)}
         return values <= TRUE | FALSE and bool(values - {""})
 
@@ -148,4 +141,5 @@ class DataTable:
         )
 
     def holds_images(self, column: str) -> bool:
+        """Tell whether a column has the images themselves."""
         return any(isinstance(cell, Source) for cell in self.sample(column))

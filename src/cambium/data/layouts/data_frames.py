@@ -1,17 +1,43 @@
-"""Hugging Face datasets on a disk: Parquet or Arrow files that hold the images themselves."""
+"""Data frames and Hugging Face datasets: in memory, or on a disk as Parquet or Arrow files."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from cambium.data import vocabulary
 from cambium.data.archives import Spool
 from cambium.data.layouts.base import Choices, Reading
 from cambium.data.layouts.label_tables import read_sheets, require_sheet
 from cambium.data.layouts.tree import FolderTree
-from cambium.data.listing import Document
+from cambium.data.listing import Document, Folder
 from cambium.data.splits import Split
-from cambium.data.tables.frames import SHARD_SUFFIXES, read_shard
+from cambium.data.tables.frames import SHARD_SUFFIXES, as_table, read_shard
 from cambium.data.tables.locating import Locator
 from cambium.errors import CambiumError, some
+
+
+def read_frames(data: Any, choices: Choices) -> Reading | None:
+    """Read a data frame or Hugging Face dataset, or a mapping of splits to them."""
+    parts = data if isinstance(data, Mapping) else {None: data}
+    tables = {key: as_table(part, key and f"the split {key!r}") for key, part in parts.items()}
+    if not tables or None in tables.values():
+        return None
+    splits: dict[Any, Split | None] = {key: vocabulary.mentioned_split(str(key)) for key in tables}
+    others = [str(key) for key in tables if splits[key] is None and len(tables) > 1]
+    if others and "train" not in splits.values():
+        raise CambiumError(
+            f"None of the splits {some(list(map(repr, tables)))} is called 'train'. "
+            f"Give one of them, as data[{others[0]!r}]."
+        )
+    locator = Locator(None, lambda folder: None)
+    sheets = [
+        require_sheet(table, Folder(""), locator, choices, splits[key])
+        for key, table in tables.items()
+        if table is not None and str(key) not in others and (len(table) or len(tables) == 1)
+    ]
+    reading = read_sheets(sheets, f"a {type(data).__name__}")
+    reading.leave_out(len(others), "other split", "", others)
+    return reading
 
 
 def read_shards(tree: FolderTree, choices: Choices) -> Reading | None:
@@ -45,7 +71,7 @@ def read_shards(tree: FolderTree, choices: Choices) -> Reading | None:
         for shard, table in zip(shards, tables, strict=True)
         if len(table)
     ]
-    reading = read_sheets(sheets, choices, f"{shards[0].suffix[1:].capitalize()} files")
+    reading = read_sheets(sheets, f"{shards[0].suffix[1:].capitalize()} files")
     reading.leave_out(len(others), "file", "outside the splits", map(tree.name, others))
     return reading
 
