@@ -33,7 +33,7 @@ PUBLISHED = {
     "duct": {"transport": 0.25},
     "der-dark": {"optimizer": "sgd", "alpha": 0.3, "least_crop": None},
     "derpp": {"alpha": 0.2, "beta": 0.5, "least_crop": None},
-    "real-deel": {"alpha": 1.2, "least_crop": None},
+    "real-deel": {"optimizer": "adam", "alpha": 1.2, "beta": 0, "least_crop": None},
 }
 
 

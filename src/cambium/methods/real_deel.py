@@ -1,6 +1,7 @@
 """Real-DEEL's entry to the CVPR 2021 continual learning challenge.
 
-Dark replay on a balanced reservoir, with two additions that need to know the stages.
+Dark replay on a balanced reservoir, with two additions that need to know the stages. The entry
+trains from scratch. On a pre-trained net the defaults also replay the stored labels, as DER++ does.
 https://github.com/mostafaelaraby/Real-DEEL-Dark-Experience
 """
 
@@ -13,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.optimising import Training
-from cambium.methods.der_dark import DarkReplay
+from cambium.methods.der_dark import DarkReplayPlusPlus
 from cambium.methods.registry import register
 from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.bias_correction import fit_bias_correction
@@ -22,10 +23,10 @@ from cambium.parts.memory import Policy
 
 
 @register("real-deel")
-class RealDEEL(DarkReplay):
+class RealDEEL(DarkReplayPlusPlus):
     """Dark replay that ends a stage when the replay stops improving, and calibrates at the end."""
 
-    class Settings(DarkReplay.Settings):
+    class Settings(DarkReplayPlusPlus.Settings):
         epochs: NonNegativeInt = 7
         weight_decay: NonNegativeFloat = 1e-6
         memory_size: PositiveInt = 6000
@@ -39,11 +40,13 @@ class RealDEEL(DarkReplay):
         calibration_lr: PositiveFloat = 0.1
         """Adam's rate in them."""
 
-    needs = DarkReplay.needs | {"boundaries", "plan"}
+    needs = DarkReplayPlusPlus.needs | {"boundaries", "plan"}
     from_scratch: ClassVar[Mapping[str, Any]] = {
         **AS_PUBLISHED,
         "lr": 3.4e-4,
+        "optimizer": "adam",
         "alpha": 1.2,
+        "beta": 0.0,
         "least_crop": None,
     }
     settings: Settings
