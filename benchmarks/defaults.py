@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import cambium
-from cambium.methods import registry
+from cambium.methods.base import registry
 
 BACKBONE = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 BASELINE = "simplecil"

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 from cambium import Model, defaults
 from cambium.data.images import ImageSet
 from cambium.data.named.mnist import Digits
-from cambium.methods import registry
-from cambium.methods.aligning import AlignedMethod
+from cambium.methods.base import registry
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.finetune import NetMethod
 from cambium.methods.multiple_models import MultipleModels
-from cambium.methods.network import NetMethod
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 SMALL = {"backbone": TINY_VIT, "image_size": 64, "precision": "fp32", "progress": False}

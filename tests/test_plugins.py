@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from cambium import plugins
-from cambium.methods import registry
+from cambium.methods.base import registry
 
 METHOD = """
 from cambium.methods.simplecil import SimpleCIL

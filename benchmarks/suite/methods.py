@@ -38,7 +38,7 @@ def all_methods(sheet):
 
 
 def _catalogue():
-    from cambium.methods import registry
+    from cambium.methods.base import registry
 
     def facts(kind):
         fields = kind.Settings.model_fields
@@ -54,7 +54,7 @@ def _method(name, backbone, side, classes, train, test, stages):
     import torch
 
     import cambium
-    from cambium.methods import registry
+    from cambium.methods.base import registry
 
     fields = registry.by_name(name).Settings.model_fields
     settings = {key: 1 for key in fields if key.endswith("epochs") and fields[key].default}

@@ -121,7 +121,7 @@ def _method_steps(name):
     import cambium
     from cambium.data.objects import read_pair
     from cambium.engine.core import Callback
-    from cambium.methods import registry
+    from cambium.methods.base import registry
 
     (batch, steps, _), seconds = _sizes(), []
     wanted = {"epochs": 1, "first_epochs": 0, "batch_size": batch, "memory_per_class": 1}

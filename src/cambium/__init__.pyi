@@ -22,11 +22,11 @@ from .experiments.ultrametric.plots import plot_ultrametric as plot_ultrametric
 from .experiments.ultrametric.runner import ultrametric as ultrametric
 from .heads.base import Head as Head
 from .heads.statistics import StatisticsHead as StatisticsHead
-from .methods.base import Method as Method
-from .methods.base import StreamMethod as StreamMethod
-from .methods.frozen import AdaptedMethod as AdaptedMethod
-from .methods.frozen import FrozenMethod as FrozenMethod
-from .methods.registry import register as register
+from .methods.base.frozen import AdaptedMethod as AdaptedMethod
+from .methods.base.frozen import FrozenMethod as FrozenMethod
+from .methods.base.method import Method as Method
+from .methods.base.method import StreamMethod as StreamMethod
+from .methods.base.registry import register as register
 from .model.io import load as load
 from .model.model import Model as Model
 from .model.predictor import Prediction as Prediction

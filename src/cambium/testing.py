@@ -14,8 +14,8 @@ from cambium.data.named.mnist import Digits
 from cambium.data.sources import Source
 from cambium.data.view import View
 from cambium.errors import UnsuitableError
-from cambium.methods import registry
-from cambium.methods.base import Method
+from cambium.methods.base import registry
+from cambium.methods.base.method import Method
 from cambium.model.io import load
 from cambium.model.model import Model
 

@@ -3,7 +3,7 @@ import torch
 from helpers import digits, quick_contract, small_model
 from toy_methods import GrowingAdapters, ReplayStream
 
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.testing import check_method
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

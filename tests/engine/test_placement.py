@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import cambium
 from cambium.engine.trainer import Trainer
-from cambium.methods import registry
+from cambium.methods.base import registry
 
 STAGES = [digits([0, 1], slice(8)), digits([2, 3, 4], slice(5))]
 TEST = digits(range(5), slice(20, 22))

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from toy_methods import GrowingAdapters, ReplayStream
 
 import cambium
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.methods.simplecil import SimpleCIL
 from cambium.testing import check_method
 

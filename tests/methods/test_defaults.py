@@ -16,8 +16,8 @@ from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
 from cambium.experiments import configs, pilot, recipes
-from cambium.methods import registry
-from cambium.methods.tuning import AS_PUBLISHED, Tuning
+from cambium.methods.base import registry
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning
 from cambium.model.options import ModelOptions
 from cambium.parts.head_init import imprint
 from cambium.parts.heads import CosineHead, LinearHead

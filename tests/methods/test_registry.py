@@ -5,7 +5,7 @@ from helpers import small_model
 from toy_methods import GrowingAdapters
 
 from cambium import CambiumError, methods, register
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.methods.simplecil import SimpleCIL
 from cambium.testing import check_method
 

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import cambium
 from cambium import CambiumError
 from cambium.engine.trainer import Trainer
-from cambium.methods import registry
+from cambium.methods.base import registry
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.methods.coda_prompt import CodaPrompt
-from cambium.methods.tuning import AS_PUBLISHED
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.nets.splitting import split_last_block
 

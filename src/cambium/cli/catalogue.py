@@ -12,7 +12,7 @@ def methods(
     name: Annotated[str | None, Argument(help="Show this method's settings.")] = None,
 ) -> None:
     """List the methods, or one method's settings."""
-    from cambium.methods import registry
+    from cambium.methods.base import registry
 
     if name is None:
         for known, method in registry.available().items():

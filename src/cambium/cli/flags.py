@@ -180,7 +180,7 @@ def _describe(settings: "type[Settings]", name: str) -> str:
 
 
 def _complete_method(incomplete: str) -> list[str]:
-    from cambium.methods import registry
+    from cambium.methods.base import registry
 
     return [name for name in registry.available() if name.startswith(incomplete)]
 

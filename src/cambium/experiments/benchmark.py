@@ -36,8 +36,8 @@ from cambium.experiments.options import RunOptions
 from cambium.experiments.results import OnlineScores, Result, StageResult
 from cambium.experiments.run_dir import BOARD, MODEL, BenchmarkDir
 from cambium.experiments.scenarios import build_scenario
-from cambium.methods import registry
-from cambium.methods.base import Method
+from cambium.methods.base import registry
+from cambium.methods.base.method import Method
 from cambium.model.io import reopen
 from cambium.model.model import Model
 from cambium.parts.memory import ImageMemory, Reservoir

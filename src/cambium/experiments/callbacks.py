@@ -19,7 +19,7 @@ from cambium.errors import needs_extra
 from cambium.experiments.evaluation import head_outputs, output_count
 from cambium.experiments.results import OnlineScores, Probe, StageResult
 from cambium.experiments.scenarios import Scenario
-from cambium.methods.base import NamedScores, Scores
+from cambium.methods.base.method import NamedScores, Scores
 from cambium.model.model import Model
 from cambium.nets import kernels
 

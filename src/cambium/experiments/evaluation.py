@@ -15,7 +15,7 @@ from cambium import metrics
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout
 from cambium.experiments.scenarios import Scenario
-from cambium.methods.base import Method, NamedScores, Scores
+from cambium.methods.base.method import Method, NamedScores, Scores
 from cambium.metrics import Accuracies, Answers, Percent
 from cambium.model.calibration import Calibration
 from cambium.model.model import Model

@@ -18,7 +18,7 @@ from cambium.model.options import ModelOptions
 
 if TYPE_CHECKING:
     from cambium.data.view import View
-    from cambium.methods.base import Method
+    from cambium.methods.base.method import Method
 
 
 class RunOptions(ReadOptions, ModelOptions):
@@ -151,7 +151,7 @@ class RunOptions(ReadOptions, ModelOptions):
     def method_class(self) -> type[Method]:
         """Import the plugins, check the method's settings, and return the method."""
         from cambium.experiments.callbacks import summary_writer_class
-        from cambium.methods import registry
+        from cambium.methods.base import registry
 
         for path in self.plugins:
             plugins.import_file(path)

@@ -22,8 +22,8 @@ from cambium.experiments.options import RunOptions
 from cambium.experiments.processes import on_devices
 from cambium.experiments.results import RESULTS, Baseline, Result, Summary
 from cambium.experiments.run_dir import BenchmarkDir
-from cambium.methods import registry
-from cambium.methods.network import NetMethod
+from cambium.methods.base import registry
+from cambium.methods.base.finetune import NetMethod
 from cambium.model.model import Model
 from cambium.store import fingerprints
 from cambium.store.files import inside

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from cambium.errors import UnsuitableError
 from cambium.heads.ridge import RandomFeatureHead, RidgeSums, Width
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 from cambium.parts.first_stage import Kind
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from cambium.heads.base import Head
 from cambium.heads.nearest_mean import LDAHead, NearestMeanHead, WhitenedCosineHead
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 
 HEADS: dict[str, type[Head]] = {
     "whitened-cosine": WhitenedCosineHead,

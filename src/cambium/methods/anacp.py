@@ -16,8 +16,8 @@ from cambium.engine.optimising import Optimizer
 from cambium.heads.base import Head
 from cambium.heads.ridge import RandomFeatures, RidgeSums, Width
 from cambium.heads.statistics import ClassStatistics
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 from cambium.parts.first_stage import Kind, TuningHead
 
 JITTER = 1e-4  # on the diagonal of the covariance

@@ -9,8 +9,8 @@ from typing import Literal
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from cambium.heads.nearest_mean import NearestMeanHead
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 
 
 class APERSettings(AdaptedMethod.Settings, NearestMeanHead.Settings):

@@ -11,8 +11,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
 from cambium.engine.optimising import Training
-from cambium.methods.rebalancing import RebalancingMethod
-from cambium.methods.registry import register
+from cambium.methods.base.rebalancing import RebalancingMethod
+from cambium.methods.base.registry import register
 from cambium.parts.bias_correction import fit_bias_correction
 from cambium.parts.exemplars import rows_by_class
 from cambium.parts.heads import CorrectedHead

@@ -20,9 +20,9 @@ from cambium.engine.core import Engine
 from cambium.engine.optimising import QuarterCosine
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
-from cambium.methods.base import Inputs, Method, Scores
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.methods.base.method import Inputs, Method, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.components import Components
 from cambium.parts.heads import LinearHead, torch_default

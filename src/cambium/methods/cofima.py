@@ -18,7 +18,7 @@ from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
 from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Trainer
-from cambium.methods.registry import register
+from cambium.methods.base.registry import register
 from cambium.methods.slca import SLCA
 
 

@@ -17,8 +17,8 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import RehearsalMethod
+from cambium.methods.base.exemplar import RehearsalMethod
+from cambium.methods.base.registry import register
 from cambium.parts.exemplars import class_centres
 from cambium.parts.head_init import transport_rows
 from cambium.parts.heads import CosineHead, cosine

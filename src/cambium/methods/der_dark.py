@@ -17,8 +17,8 @@ from cambium.data.augmenting import augment
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import LossOutput, Named
 from cambium.engine.optimising import Optimizer
-from cambium.methods.registry import register
-from cambium.methods.replaying import ReplayMethod
+from cambium.methods.base.registry import register
+from cambium.methods.base.replay import ReplayMethod
 from cambium.parts.losses import Distance, dark_distance
 
 

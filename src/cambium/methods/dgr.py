@@ -14,8 +14,8 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import LossOutput
 from cambium.engine.optimising import Schedule
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation
 
 TINY = 1e-30  # guards the quotients of gradients that vanish

@@ -12,9 +12,9 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cambium.engine.core import Engine
-from cambium.methods.prompting import PoolMethod
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED
+from cambium.methods.base.prompt import PoolMethod
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.nets.insertions import BlockInsertions, Insertions
 from cambium.parts.prompts import prompt_parameter
 

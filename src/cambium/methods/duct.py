@@ -19,9 +19,9 @@ from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics
-from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.methods.base.method import Inputs, Method, Need, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.head_init import transport_plan
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
 from cambium.parts.losses import local_cross_entropy

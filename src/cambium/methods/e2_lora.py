@@ -16,8 +16,8 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.registry import register
 from cambium.methods.slca import SLCA
 from cambium.nets.vit import NO_INSERTIONS
 from cambium.parts.adaptations import projections

@@ -19,9 +19,9 @@ from cambium.engine.optimising import Schedule, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.heads.nearest_mean import NearestMeanHead
 from cambium.heads.statistics import ClassStatistics
-from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED, Tuning
+from cambium.methods.base.method import Inputs, Method, Need, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning
 from cambium.parts.adaptations import Adapters, AdapterShape
 from cambium.parts.heads import CosineHead, cosine
 from cambium.parts.losses import local_cross_entropy

@@ -19,9 +19,9 @@ from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
 from cambium.engine.optimising import Schedule
 from cambium.engine.trainer import Trainer
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import ExemplarNet
-from cambium.methods.tuning import AS_PUBLISHED
+from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.exemplars import Selector
 from cambium.parts.losses import distillation_by_head
 

@@ -4,8 +4,8 @@ Chaudhry et al., "On Tiny Episodic Memories in Continual Learning", arXiv 1902.1
 """
 
 from cambium.engine.batches import Batch
-from cambium.methods.registry import register
-from cambium.methods.replaying import ReplayMethod
+from cambium.methods.base.registry import register
+from cambium.methods.base.replay import ReplayMethod
 
 
 @register("er")

@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
-from cambium.methods.registry import register
-from cambium.methods.replaying import ReplayMethod
-from cambium.methods.tuning import require_learnable
+from cambium.methods.base.registry import register
+from cambium.methods.base.replay import ReplayMethod
+from cambium.methods.base.tuning import require_learnable
 
 
 @register("er-ace")

@@ -11,8 +11,8 @@ from pydantic import Field, NonNegativeFloat
 
 from cambium.data.stage import Stage
 from cambium.engine.loss_output import Named
-from cambium.methods.penalising import PenaltyMethod, Sampled
-from cambium.methods.registry import register
+from cambium.methods.base.registry import register
+from cambium.methods.base.regularization import PenaltyMethod, Sampled
 from cambium.parts.regularization import FisherLabel
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.heads.base import Head
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 from cambium.nets import onednn
 from cambium.parts.gaussians import ClassGaussians
 

@@ -7,8 +7,8 @@ the stage's classes, which forgets far less than one over all classes.
 from pydantic import NonNegativeFloat
 
 from cambium.data.stage import Stage
-from cambium.methods.network import NetMethod, Softmax
-from cambium.methods.registry import register
+from cambium.methods.base.finetune import NetMethod, Softmax
+from cambium.methods.base.registry import register
 
 
 @register("finetune")

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from cambium.data.stage import Layout, Stage
 from cambium.engine.batches import Batch
-from cambium.methods.network import NetMethod
-from cambium.methods.registry import register
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.registry import register
 
 
 @register("fixed-representation")

@@ -20,9 +20,9 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Scores
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import RehearsalMethod
+from cambium.methods.base.exemplar import RehearsalMethod
+from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.registry import register
 from cambium.parts.heads import LinearHead
 from cambium.parts.losses import class_balance, distillation
 from cambium.parts.snapshots import frozen_copy, trainable_copy

@@ -16,9 +16,9 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
-from cambium.methods.network import NetMethod
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.memory import ImageMemory, greedily_balanced
 
 

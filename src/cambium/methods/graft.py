@@ -1,8 +1,8 @@
 """Our own: new classes grafted onto a trained classifier whose data is gone."""
 
 from cambium.heads.graft import GraftHead
-from cambium.methods.frozen import FrozenMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.base.registry import register
 
 
 @register("graft")

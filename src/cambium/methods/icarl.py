@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
-from cambium.methods.base import Inputs, Scores
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation
 
 

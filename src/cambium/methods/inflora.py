@@ -13,8 +13,8 @@ from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Optimizer, QuarterCosine, Schedule
 from cambium.engine.state import VariableState
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.registry import register
 from cambium.parts.heads import torch_default
 from cambium.parts.low_rank import LowRankUpdates
 from cambium.parts.moments import token_moments

@@ -17,9 +17,9 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Optimizer
 from cambium.engine.trainer import Trainer
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.base import Inputs, Scores
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.registry import register
 from cambium.parts.attention_tuning import AttentionAdapters, CalibratedPrefixes
 from cambium.parts.heads import uniform_weights
 from cambium.parts.low_rank import LowRankUpdates

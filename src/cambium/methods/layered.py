@@ -12,8 +12,8 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.optimising import Optimizer
 from cambium.heads.nearest_mean import WhitenedCosineHead
 from cambium.methods.adapted import Adapted
-from cambium.methods.frozen import FrozenMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.base.registry import register
 from cambium.parts.first_stage import Kind, TuningHead
 from cambium.parts.taps import Taps
 

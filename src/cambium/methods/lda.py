@@ -5,8 +5,8 @@ arXiv 1909.01520. Their running covariance depends on the order of the examples;
 """
 
 from cambium.heads.nearest_mean import LDAHead
-from cambium.methods.frozen import FrozenMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.base.registry import register
 
 
 @register("lda")

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 
 from cambium.engine.state import VariableState
 from cambium.heads.ridge import RandomFeatureHead
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 from cambium.nets.onednn import product
 from cambium.parts.first_stage import Kind
 

@@ -18,9 +18,9 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
-from cambium.methods.registry import register
-from cambium.methods.rehearsal import ExemplarNet
-from cambium.methods.tuning import AS_PUBLISHED
+from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.head_init import imprint
 from cambium.parts.heads import CosineHead, cosine, keeping_rows
 from cambium.parts.snapshots import frozen_copy

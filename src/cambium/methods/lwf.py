@@ -9,8 +9,8 @@ from torch import Tensor
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Loss, Named
-from cambium.methods.network import NetMethod, Softmax
-from cambium.methods.registry import register
+from cambium.methods.base.finetune import NetMethod, Softmax
+from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation_by_head
 
 

@@ -15,8 +15,8 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Loss, Named
 from cambium.errors import UnsuitableError
+from cambium.methods.base.registry import register
 from cambium.methods.lwf import LwF
-from cambium.methods.registry import register
 from cambium.parts.snapshots import frozen_copy
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
-from cambium.methods.penalising import PenaltyMethod, Sampled
-from cambium.methods.registry import register
+from cambium.methods.base.registry import register
+from cambium.methods.base.regularization import PenaltyMethod, Sampled
 
 
 @register("mas")

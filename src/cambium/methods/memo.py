@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from cambium.data.stage import Layout
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
-from cambium.methods.expanding import ExpandingMethod
-from cambium.methods.registry import register
+from cambium.methods.base.expanding import ExpandingMethod
+from cambium.methods.base.registry import register
 from cambium.nets.splitting import split_last_block
 from cambium.parts.snapshots import trainable_copy
 

@@ -19,9 +19,9 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.heads.statistics import ClassStatistics
-from cambium.methods.base import Inputs, Scores
-from cambium.methods.registry import register
-from cambium.methods.snapshotting import SnapshotMethod
+from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.snapshotting import SnapshotMethod
 from cambium.parts.heads import cosine
 
 TEMPERATURE = 0.8

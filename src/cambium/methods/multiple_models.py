@@ -13,10 +13,10 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Method, Scores
-from cambium.methods.network import NetMethod
-from cambium.methods.registry import register
-from cambium.methods.tuning import Tuning, require_learnable
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.method import Inputs, Method, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import Tuning, require_learnable
 from cambium.parts.heads import LinearHead
 from cambium.parts.losses import local_cross_entropy
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from cambium.data.stage import Stage
 from cambium.engine.core import Engine
-from cambium.methods.network import NetMethod
-from cambium.methods.registry import register
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.registry import register
 from cambium.parts.exemplars import Budget, Exemplars, Selector
 
 

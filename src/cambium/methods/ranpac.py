@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cambium.data.stage import Stage
 from cambium.heads.ridge import RandomFeatureHead, RidgeSums, best_ridge
-from cambium.methods.frozen import AdaptedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import AdaptedMethod
+from cambium.methods.base.registry import register
 
 
 class RanPACHead(RandomFeatureHead):

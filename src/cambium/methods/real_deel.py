@@ -14,9 +14,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.optimising import Training
+from cambium.methods.base.registry import register
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.methods.der_dark import DarkReplayPlusPlus
-from cambium.methods.registry import register
-from cambium.methods.tuning import AS_PUBLISHED
 from cambium.parts.bias_correction import fit_bias_correction
 from cambium.parts.heads import CorrectedHead
 from cambium.parts.memory import Policy

@@ -11,8 +11,8 @@ from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
-from cambium.methods.penalising import PenaltyMethod
-from cambium.methods.registry import register
+from cambium.methods.base.registry import register
+from cambium.methods.base.regularization import PenaltyMethod
 from cambium.parts.exemplars import Budget, Exemplars
 from cambium.parts.regularization import PathIntegral
 

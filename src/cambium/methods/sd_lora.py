@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from cambium.data.stage import Layout
 from cambium.engine.core import Engine
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.registry import register
 from cambium.parts.heads import uniform_weights
 from cambium.parts.low_rank import LowRankUpdates, Pair
 

@@ -6,8 +6,8 @@ Zenke, Poole and Ganguli, "Continual Learning Through Synaptic Intelligence", ar
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from cambium.data.stage import Stage
-from cambium.methods.penalising import PenaltyMethod
-from cambium.methods.registry import register
+from cambium.methods.base.registry import register
+from cambium.methods.base.regularization import PenaltyMethod
 from cambium.parts.regularization import PathIntegral
 
 

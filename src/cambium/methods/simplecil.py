@@ -5,8 +5,8 @@ Generalizability and Adaptivity are All You Need", arXiv 2303.07338.
 """
 
 from cambium.heads.nearest_mean import NearestMeanHead
-from cambium.methods.frozen import FrozenMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.base.registry import register
 
 
 @register("simplecil")

@@ -18,8 +18,8 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.registry import register
 from cambium.methods.slca import SLCA
 from cambium.nets.backbone import Backbone
 from cambium.nets.insertions import Projection

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
-from cambium.methods.aligning import AlignedMethod
-from cambium.methods.registry import register
+from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.registry import register
 from cambium.parts.adaptations import Adapters, AdapterShape
 
 

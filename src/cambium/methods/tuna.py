@@ -17,9 +17,9 @@ from cambium.data.stage import Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.methods.base import Inputs, Scores
-from cambium.methods.registry import register
-from cambium.methods.snapshotting import SnapshotMethod
+from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.registry import register
+from cambium.methods.base.snapshotting import SnapshotMethod
 from cambium.parts.snapshots import frozen_copy
 
 

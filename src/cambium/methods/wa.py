@@ -5,8 +5,8 @@ Learning", arXiv 1911.07053. As in PyCIL, weights may be negative and the bias s
 """
 
 from cambium.data.stage import Stage
-from cambium.methods.rebalancing import RebalancingMethod
-from cambium.methods.registry import register
+from cambium.methods.base.rebalancing import RebalancingMethod
+from cambium.methods.base.registry import register
 
 
 @register("wa")

@@ -1,8 +1,8 @@
 """Our own, and the default: the nearest class mean by cosine, in the space that LDA whitens."""
 
 from cambium.heads.nearest_mean import WhitenedCosineHead
-from cambium.methods.frozen import FrozenMethod
-from cambium.methods.registry import register
+from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.base.registry import register
 
 
 @register("whitened-cosine")

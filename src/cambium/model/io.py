@@ -8,8 +8,8 @@ from typing import Any
 from cambium import plugins
 from cambium.engine.core import Engine
 from cambium.errors import CambiumError
-from cambium.methods import registry
-from cambium.methods.base import Method
+from cambium.methods.base import registry
+from cambium.methods.base.method import Method
 from cambium.model.ledger import group_names
 from cambium.model.model import Groups, Model
 from cambium.model.options import Runtime

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from cambium.data.images import ImageSet
-    from cambium.methods.base import Method
+    from cambium.methods.base.method import Method
     from cambium.model.ledger import Ledger
     from cambium.store.versions import Manifest
 

@@ -34,8 +34,8 @@ from cambium.engine.core import Callback, Engine, Loader
 from cambium.engine.hardware import is_out_of_memory
 from cambium.errors import CambiumError, UnsuitableError, some
 from cambium.heads.base import Mergeable, Removable
-from cambium.methods import registry
-from cambium.methods.base import Method, NamedScores, StreamMethod
+from cambium.methods.base import registry
+from cambium.methods.base.method import Method, NamedScores, StreamMethod
 from cambium.model import migrations
 from cambium.model.calibration import Calibration
 from cambium.model.cross_validation import recalibrated

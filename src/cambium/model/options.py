@@ -19,7 +19,7 @@ from cambium.settings import Settings
 if TYPE_CHECKING:
     from cambium.data.view import View
     from cambium.engine.core import Engine
-    from cambium.methods.base import Method
+    from cambium.methods.base.method import Method
     from cambium.nets.backbone import Backbone
 
 

@@ -15,7 +15,7 @@ from cambium.data.objects import read_unlabelled
 from cambium.data.view import View
 from cambium.engine.hardware import return_freed_memory
 from cambium.errors import CambiumError, suggestion
-from cambium.methods.base import Method, NamedScores, Scores
+from cambium.methods.base.method import Method, NamedScores, Scores
 from cambium.model.calibration import Calibration
 
 CACHED_FROM = 16  # smaller requests to `predict` bypass the cache: a server would litter it

@@ -15,7 +15,7 @@ from cambium.data.label_lists import in_output_order, read_label_list
 from cambium.data.view import View
 from cambium.errors import CambiumError, counted, some
 from cambium.heads.graft import GraftHead
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.methods.graft import Graft
 from cambium.model.model import Model
 from cambium.model.options import ModelOptions

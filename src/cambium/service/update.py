@@ -13,7 +13,7 @@ from cambium.data.read_options import ReadOptions
 from cambium.data.reading import read
 from cambium.data.splits import Splits
 from cambium.errors import CambiumError, RejectedError, counted, some
-from cambium.methods.base import Method
+from cambium.methods.base.method import Method
 from cambium.model.io import load
 from cambium.model.model import Model
 from cambium.model.options import ModelOptions, Runtime

@@ -10,8 +10,8 @@ import torch
 from cambium.errors import CambiumError, suggestion
 from cambium.experiments.pilot import paper, recent
 from cambium.experiments.pilot.keys import Config
-from cambium.methods import registry
-from cambium.methods.tuning import AS_PUBLISHED, Tuning
+from cambium.methods.base import registry
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from cambium.experiments.run_dir import BenchmarkDir
 from cambium.experiments.ultrametric import examples
 from cambium.experiments.ultrametric import runner as ultrametric
 from cambium.experiments.ultrametric.options import UltrametricOptions
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.model.options import Runtime
 from cambium.nets import scratch
 from cambium.nets.backbone import Backbone

@@ -11,8 +11,8 @@ from cambium.experiments.ultrametric.examples import Examples
 from cambium.experiments.ultrametric.options import UltrametricOptions
 from cambium.experiments.ultrametric.streams import ORIGINAL, Replica, ShuffleProtocol
 from cambium.experiments.ultrametric.training import MOMENTUM, ReplicaTrainer, TrainingEvent
-from cambium.methods import registry
-from cambium.methods.base import Method, StreamMethod
+from cambium.methods.base import registry
+from cambium.methods.base.method import Method, StreamMethod
 from cambium.model.model import Model
 from cambium.nets import scratch
 

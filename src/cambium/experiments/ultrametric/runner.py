@@ -28,7 +28,7 @@ from cambium.experiments.ultrametric.streams import (
     generate_labels,
 )
 from cambium.experiments.ultrametric.training import ReplicaTrainer, StackedTrainer
-from cambium.methods import registry
+from cambium.methods.base import registry
 from cambium.store import fingerprints
 
 log = logging.getLogger(__name__)

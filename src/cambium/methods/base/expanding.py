@@ -11,7 +11,7 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.rehearsal import RehearsalMethod
+from cambium.methods.base.exemplar import RehearsalMethod
 from cambium.parts.heads import LinearHead
 from cambium.parts.losses import old_or_which_new
 

@@ -16,9 +16,9 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Loss, Named
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Need, StreamMethod
-from cambium.methods.network import NetMethod
-from cambium.methods.tuning import AS_PUBLISHED
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.method import Need, StreamMethod
+from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.head_init import ImprintableHead, imprint
 from cambium.parts.memory import Policy, Reservoir
 

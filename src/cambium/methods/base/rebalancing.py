@@ -7,7 +7,7 @@ from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
-from cambium.methods.rehearsal import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNet
 from cambium.parts.losses import distillation
 
 

@@ -11,7 +11,7 @@ from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
 from cambium.heads.base import Head, Mergeable, Removable
-from cambium.methods.base import Inputs, Method, Need, Offer, Scores
+from cambium.methods.base.method import Inputs, Method, Need, Offer, Scores
 from cambium.parts.first_stage import FirstStage, adapt, adaptation
 from cambium.parts.taps import Tapped, Taps
 

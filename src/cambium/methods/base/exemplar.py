@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
-from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.methods.network import NetMethod
-from cambium.methods.tuning import Tuning
+from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.method import Inputs, Method, Need, Scores
+from cambium.methods.base.tuning import Tuning
 from cambium.parts.exemplars import Budget, Exemplars
 
 

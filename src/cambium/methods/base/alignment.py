@@ -20,8 +20,8 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.methods.base.method import Inputs, Method, Need, Scores
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.alignment import Alignment, align
 from cambium.parts.gaussians import ClassGaussians
 from cambium.parts.heads import CosineHead, LinearHead, keeping_rows, normal_weights

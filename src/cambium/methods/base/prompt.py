@@ -16,8 +16,8 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Training
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Method, Need, Scores
-from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.methods.base.method import Inputs, Method, Need, Scores
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.heads import LinearHead, normal_weights
 from cambium.parts.losses import local_cross_entropy
 from cambium.parts.prompts import PromptPool, Start, vote

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cambium.data.stage import Layout
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
-from cambium.methods.aligning import AlignedMethod
+from cambium.methods.base.alignment import AlignedMethod
 from cambium.parts.adaptations import Adapters, AdapterShape
 from cambium.parts.snapshots import trainable_copy
 

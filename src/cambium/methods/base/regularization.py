@@ -14,7 +14,7 @@ from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
 from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Step
-from cambium.methods.network import NetMethod, Softmax
+from cambium.methods.base.finetune import NetMethod, Softmax
 from cambium.nets import kernels
 from cambium.parts.regularization import (
     FisherLabel,

@@ -16,8 +16,8 @@ from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Optimiser, StagedTraining
 from cambium.engine.trainer import Trainer
-from cambium.methods.base import Inputs, Method, Need, Offer, Scores
-from cambium.methods.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.methods.base.method import Inputs, Method, Need, Offer, Scores
+from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.metrics import stage_of_classes
 from cambium.nets import kernels
 from cambium.parts.head_init import ImprintableHead

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 
 from cambium import methods, plugins
 from cambium.errors import CambiumError, suggestion
-from cambium.methods.base import Method
+from cambium.methods.base.method import Method
 
 ENTRY_POINTS = "cambium.methods"
-PACKAGE = Path(__file__).parents[1]
+PACKAGE = Path(__file__).parents[2]
 
 Class = TypeVar("Class", bound=type[Method])
 _registered: dict[str, type[Method]] = {}
@@ -85,7 +85,7 @@ def source_fingerprint(method: type) -> str | None:
     try:
         own = Path(inspect.getfile(method)).parent
         waiting = [sys.modules[parent.__module__] for parent in method.__mro__]
-        homes = (own, PACKAGE / "methods", PACKAGE / "heads", PACKAGE / "parts")
+        homes = [own, *(PACKAGE / name for name in ("methods", "methods/base", "heads", "parts"))]
         contents: plugins.Sources = {}
         neighbours: plugins.Sources = {}
         while waiting:
