@@ -30,11 +30,14 @@ OUT_OF_MEMORY_MESSAGES = (
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device, and the precision that nets compute in on it."""
+
     device: torch.device
     precision: str
 
     @classmethod
     def choose(cls, device: str = "auto", precision: Precision = "auto") -> Self:
+        """Resolve the options `device` and `precision`, or refuse what this machine lacks."""
         if precision not in ("auto", "fp32", "bf16"):
             raise CambiumError(f"The precision is auto, fp32 or bf16, not {precision!r}.")
         chosen = _device(device)
@@ -49,17 +52,18 @@ class Hardware:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type that nets compute in without gradients."""
         return DTYPES[self.precision]
 
     @property
     def training_dtype(self) -> torch.dtype:
-        """Gradients underflow in fp16, so GPUs without bf16 train in fp32."""
+        """The type that nets train in. Gradients underflow in fp16, so that becomes fp32."""
         return torch.float32 if self.precision == "fp16" else self.dtype
 
 
 @cache
 def keep_freed_memory() -> None:
-    """Has glibc reuse a training step's gigabyte of buffers instead of returning it every time.
+    """Make glibc reuse a training step's gigabyte of buffers instead of returning it every time.
 
     Mapping the pages anew costs a tenth of the step. The setting holds for the whole process.
     """
@@ -70,7 +74,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc seldom reuses the holes that large aligned buffers leave, yet keeps their pages."""
+    """Give freed pages back. glibc seldom reuses the holes that large aligned buffers leave."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -181,7 +185,7 @@ def _fastest_precision(device: torch.device) -> str:
 
 
 def _cpu_multiplies_bf16() -> bool:
-    """oneDNN emulates bf16 on older AVX-512 processors, more slowly than it runs fp32."""
+    """Return whether bf16 is native. oneDNN's emulation is slower than its fp32."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
     allowed = any(word in limit for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
     if hasattr(torch.cpu, "get_capabilities"):

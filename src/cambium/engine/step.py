@@ -25,7 +25,7 @@ from cambium.nets import kernels
 
 log = logging.getLogger(__name__)
 
-CPU_MICRO_BATCH_PIXELS = 8 * 224**2  # larger ones are no faster on a CPU, and take more memory
+MICRO_BATCH_PIXELS = 8 * 224**2  # larger ones are no faster on a CPU, and take more memory
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ class Accumulator:
     """Computes the gradients for a `Trainer`, and halves the micro-batches if memory runs out."""
 
     def __init__(self, engine: Engine, module: nn.Module, whole_batches: bool = False) -> None:
+        self.engine = engine
         self.module = module
         self._whole = whole_batches
         self.trained = TrainableParts(module).trained
@@ -106,29 +107,26 @@ class Accumulator:
         if engine.device.type == "cpu":
             keep_freed_memory()
 
-    def __call__(
-        self, engine: Engine, loss: Loss, batch: Batch, phase: str, step: int
-    ) -> Gradients:
+    def __call__(self, loss: Loss, batch: Batch, phase: str, step: int) -> Gradients:
         parts = TrainableParts(self.module)
         group = distributed.group
         self.trained = parts.trained
         if group.size == 1:
-            return self._local(engine, loss, batch, len(batch), parts, step, phase)
+            return self._local(loss, batch, len(batch), parts, step, phase)
         # A batch that cannot be shared out is computed by all, which keeps them equal.
         if self._whole or len(batch) < 2 * group.size or (parts.batch_norms and self._micro_batch):
-            result = self._local(engine, loss, batch, group.size * len(batch), parts, step, phase)
+            result = self._local(loss, batch, group.size * len(batch), parts, step, phase)
             return replace(
-                _all_reduced(replace(result, outputs={}), parts, len(batch), engine.history),
+                _all_reduced(replace(result, outputs={}), parts, len(batch), self.engine.history),
                 outputs=result.outputs,
             )
         share = batch[distributed.share_of(len(batch))]
         with SharedBatchNorm() if parts.batch_norms else nullcontext():
-            result = self._local(engine, loss, share, len(batch), parts, step, phase, group.rank)
-        return _all_reduced(result, parts, len(batch), engine.history)
+            result = self._local(loss, share, len(batch), parts, step, phase, group.rank)
+        return _all_reduced(result, parts, len(batch), self.engine.history)
 
     def _local(
         self,
-        engine: Engine,
         loss: Loss,
         batch: Batch,
         images: int,
@@ -137,23 +135,21 @@ class Accumulator:
         *keys: int | str,
     ) -> Gradients:
         """Return the batch's part of the gradient of a mean over `images`, in this process."""
+        engine = self.engine
         splits = engine.device.type == "cpu" and not (parts.batch_norms or self._whole)
         while True:
-            most = (
-                CPU_MICRO_BATCH_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
-            )
+            most = MICRO_BATCH_PIXELS // batch.pixels.shape[2:].numel() if splits else len(batch)
             workers = parallel_workers() if splits else 1
             slices = even_slices(len(batch), self._micro_batch or max(1, most), workers)
-            if (
-                self._reduced and self._micro_batch
-            ):  # at every step, since each stage clears the history
+            # This is recorded at every step, since each stage clears the history.
+            if self._reduced and self._micro_batch:
                 engine.history.record_micro_batch(self._micro_batch)
             micro_batches = [batch[rows] for rows in slices] if len(slices) > 1 else [batch]
             parallel = splits and not self._draws and len(micro_batches) > 1
             try:
                 with parts.training(), torch_seeded(engine.rng_at(step, *keys), engine.device):
                     rng_state = torch.get_rng_state() if parallel else None
-                    gradients = self._sum(engine, loss, micro_batches, images, parts, parallel)
+                    gradients = self._sum(loss, micro_batches, images, parts, parallel)
                     if rng_state is None or torch.equal(rng_state, torch.get_rng_state()):
                         return gradients
                 self._draws = True  # the workers shared torch's generator: redo the step serially
@@ -161,7 +157,7 @@ class Accumulator:
                 if not is_out_of_memory(error):
                     raise
                 largest = max(map(len, micro_batches))
-                if refusal := self._why_not_halve(engine.device, largest, parts):
+                if refusal := self._why_not_halve(largest, parts):
                     raise CambiumError(refusal) from None
                 self._micro_batch = math.ceil(largest / 2)
                 self._reduced = True
@@ -173,9 +169,9 @@ class Accumulator:
                     *(engine.device, largest, self._micro_batch, effect),
                 )
 
-    def _why_not_halve(self, device: torch.device, size: int, parts: TrainableParts) -> str | None:
+    def _why_not_halve(self, size: int, parts: TrainableParts) -> str | None:
         """Return the reason why a micro-batch that ran out of memory cannot be halved, if any."""
-        problem = f"{device} has too little free memory for"
+        problem = f"{self.engine.device} has too little free memory for"
         if size == 1:
             return f"{problem} one image."
         if self._whole:
@@ -189,7 +185,6 @@ class Accumulator:
 
     def _sum(
         self,
-        engine: Engine,
         loss: Loss,
         micro_batches: list[Batch],
         images: int,
@@ -198,7 +193,7 @@ class Accumulator:
     ) -> Gradients:
         """Return the sum of the micro-batches' gradients, added in their order."""
         trained = parts.trained
-        dtype = engine.hardware.training_dtype
+        dtype = self.engine.hardware.training_dtype
 
         def of_micro_batch(index: int) -> Gradients:
             batch = micro_batches[index]

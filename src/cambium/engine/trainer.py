@@ -78,7 +78,6 @@ class Trainer:
                 f"A Trainer's fourth argument is the phase's name, not {type(phase).__name__}. "
                 "The `Training` settings choose the optimiser."
             )
-        self.engine = engine
         self.module = module
         self.settings = training
         self.phase = phase
@@ -91,6 +90,15 @@ class Trainer:
             prefix: training.model_copy(update={"lr": scale * training.lr})
             for prefix, scale in (lr_scales or {}).items()
         }
+
+    @property
+    def engine(self) -> Engine:
+        """The engine that it trains on. `Method.use_engine` replaces it for each stage."""
+        return self._accumulator.engine
+
+    @engine.setter
+    def engine(self, engine: Engine) -> None:
+        self._accumulator.engine = engine
 
     def batches(self, data: ImageSet | Batch) -> Iterator[Batch]:
         """Yield the shuffled batches of every epoch, for a loop of the method's own.
@@ -128,7 +136,7 @@ class Trainer:
         Returns:
             The gradient by parameter name, with the loss's terms, logged values and outputs.
         """
-        return self._accumulator(self.engine, loss, batch, self.phase, self.optimiser.steps)
+        return self._accumulator(loss, batch, self.phase, self.optimiser.steps)
 
     def apply(self, gradients: Gradients) -> None:
         """Take one optimiser step at the current epoch's learning rate, and record it."""

@@ -106,9 +106,10 @@ class Method(nn.Module, ABC):
         former = self.engine
         for module in self.modules():
             trainers = [value for value in vars(module).values() if isinstance(value, Trainer)]
-            for holder in (module, *trainers):
-                if vars(holder).get("engine") is former:
-                    vars(holder)["engine"] = engine
+            holders: list[Any] = [module, *trainers]
+            for holder in holders:
+                if getattr(holder, "engine", None) is former:
+                    holder.engine = engine
 
     @property
     def feature_head(self) -> Head | None:
