@@ -1,6 +1,7 @@
 """Folders and tables as Roboflow, Hugging Face, Kaggle, Label Studio and drives lay them out."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -524,6 +525,14 @@ def test_a_file_of_splits_is_joined_to_the_images_by_id(tmp_path, name, marks):
     train, test = read(cub(tmp_path, marks, name))
     assert listing(train) == "images/001.Auk/x.jpg=001.Auk images/002.Jay/z.jpg=002.Jay"
     assert listing(test) == "images/001.Auk/y.jpg=001.Auk"
+
+
+def test_cub_reads_as_it_is_downloaded_and_not_without_its_marks(tmp_path):
+    root = cub(tmp_path / "download" / "CUB_200_2011")
+    train, test = read(shutil.make_archive(tmp_path / "cub", "gztar", root.parent))
+    assert (train.classes, len(train), len(test)) == (("001.Auk", "002.Jay"), 2, 1)
+    with pytest.raises(CambiumError, match="the test photos are unknown"):
+        read(cub(root, marks=""))
 
 
 def test_numbers_in_an_unknown_file_of_splits_are_refused(tmp_path):

@@ -35,6 +35,7 @@ from cambium.errors import CambiumError, some
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".list", ".lst", *JSON_SUFFIXES, ".parquet")
 UNSUPPORTED_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".mat", ".xml")
 ANNOTATION_FOLDERS = vocabulary.word_set("annotations labels meta metadata lists splits")
+SPLIT_INDEX = vocabulary.word_set("images.txt train_test_split.txt")  # as CUB-200 has it
 # Kaggle's example of an answer lists the test images with made-up labels.
 NOT_LABELS = vocabulary.word_set("submission submissions predictions readme license licence")
 
@@ -171,6 +172,11 @@ def _load_tables(tree: FolderTree) -> tuple[dict[Document, DataTable], list[Faul
         try:
             tables[document] = load_table(document)
         except CambiumError as error:
+            if document.name in SPLIT_INDEX and SPLIT_INDEX.issubset(document.folder.other_files):
+                raise CambiumError(
+                    f"{document} is empty or unreadable, so the test photos are unknown. "
+                    "Download it again, or remove it to learn every photo."
+                ) from error
             is_other_json = isinstance(error, OtherJsonError)
             is_other = is_other_json or document.suffix in (".txt", ".xml", ".mat")
             if _is_expected(document) or not is_other:

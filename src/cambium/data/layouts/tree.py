@@ -223,9 +223,9 @@ def _is_wrapper(only: Folder, parent: Folder) -> bool:
         return not only.images
     if vocabulary.is_container(only.name):
         return True
-    return has_named_folders(only) and (
-        vocabulary.is_collection(only.name) or is_archive(parent.name)
-    )
+    if is_archive(parent.name):  # its classes may lie deeper, as in CUB_200_2011/images/
+        return has_named_folders(only) or has_named_folders(unwrapped(only))
+    return has_named_folders(only) and vocabulary.is_collection(only.name)
 
 
 def _holds_splits(folder: Folder) -> bool:
