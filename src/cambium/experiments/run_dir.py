@@ -120,7 +120,7 @@ class RunDir(ABC):
     def on_conflict(self, names: list[str]) -> None:
         """Deal with these files of another experiment, by default by refusing to run."""
         raise CambiumError(
-            f"{self.path} holds {some(names)} of a run with other settings or data. "
+            f"{self.path} holds {some(names)} of a run with other settings, data or code. "
             f"Choose another {flag('out')}, or replace them with {flag('overwrite', True)}."
         )
 

@@ -260,3 +260,22 @@ def test_a_dry_run_estimates_and_writes_nothing(cli, monkeypatch):
     assert cli("ultrametric", *FLAGS.split(), "--blocksz", 1, 200, "--dry-run") == (0, "")
     assert lines[0].startswith(f"Seed 1993: 7 replicas, {15 * (4 + 10 + 7)} steps, about 0:")
     assert not Path("R").exists()
+
+
+def test_the_plain_net_trains_and_is_tested_in_full_float32(tmp_path, monkeypatch):
+    precisions = set()
+    forward = training.StackedLayers.__call__
+
+    def recording(*arguments, **options):
+        precisions.add(torch.backends.mkldnn.matmul.fp32_precision)
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(training.StackedLayers, "__call__", recording)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        run(tmp_path, seqlength=100, nbrtest=2, blocksz=[1])
+        assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+    assert precisions == {"ieee"}
