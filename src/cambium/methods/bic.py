@@ -13,9 +13,8 @@ from cambium.data.stage import Stage
 from cambium.engine.optimising import Training
 from cambium.methods.base.rebalancing import RebalancingMethod
 from cambium.methods.base.registry import register
-from cambium.parts.bias_correction import fit_bias_correction
+from cambium.parts.bias_correction import CorrectedHead, fit_bias_correction
 from cambium.parts.exemplars import rows_by_class
-from cambium.parts.heads import CorrectedHead
 
 
 @register("bic")

@@ -17,8 +17,7 @@ from cambium.engine.optimising import Training
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.methods.der_dark import DarkReplayPlusPlus
-from cambium.parts.bias_correction import fit_bias_correction
-from cambium.parts.heads import CorrectedHead
+from cambium.parts.bias_correction import CorrectedHead, fit_bias_correction
 from cambium.parts.memory import Policy
 
 

@@ -29,8 +29,22 @@ def imprint(
 ) -> None:
     """Point the rows of the classes in `labels` at their mean features.
 
-    They get the mean length and bias of the `old` rows, so that neither side is favoured.
-    If there are no old rows, the head is scaled to `LOGIT_SCALE`, unless its scale is fixed.
+    This is weight imprinting (Qi, Brown and Lowe, arXiv 1712.07136). Training then starts from
+    the nearest-mean classifier. A random row needs hundreds of updates to get that far, and its
+    large early gradients damage a pre-trained net.
+
+    Args:
+        head: Changed in place.
+        features: (N, D).
+        labels: (N,).
+        old: The rows whose mean length and bias the new ones get, so that neither side is
+            favoured. If there are none, the head is scaled to `LOGIT_SCALE`, unless its scale
+            is fixed.
+
+    Example:
+        ```python
+        imprint(self.head, self.encode(images), images.labels, old=range(stage.known))
+        ```
     """
     classes = np.unique(labels).tolist()
     old = list(old)
@@ -49,7 +63,7 @@ def imprint(
 
 
 def transport_plan(source: Tensor, target: Tensor, regularisation: float, norm: float) -> Tensor:
-    """(sources, targets): Sinkhorn's plan with uniform marginals, for the ℓ_p distance."""
+    """Return Sinkhorn's (sources, targets) plan with uniform marginals, for the ℓ_p distance."""
     import ot
 
     cost = torch.cdist(source.double(), target.double(), p=norm).numpy()
@@ -61,6 +75,6 @@ def transport_plan(source: Tensor, target: Tensor, regularisation: float, norm: 
 def transport_rows(
     rows: Tensor, source: Tensor, target: Tensor, regularisation: float, norm: float
 ) -> Tensor:
-    """Rows for the classes with centres `target`, as mixtures of the unit `rows` of `source`."""
+    """Return rows for the centres `target`, as mixtures of the unit `rows` of `source`."""
     plan = transport_plan(source, target, regularisation, norm)
     return plan.to(rows).T @ F.normalize(rows.detach())

@@ -12,13 +12,37 @@ from cambium.nets import onednn
 
 
 def cosine(features: Tensor, rows: Tensor) -> Tensor:
-    """(B, D) and (C, D) to (B, C)."""
+    """Return the cosine similarity of each feature vector to each row.
+
+    Args:
+        features: (B, D).
+        rows: (C, D), such as class prototypes.
+
+    Returns:
+        (B, C).
+
+    Example:
+        ```python
+        scores = cosine(inputs["features"], self.prototypes)
+        ```
+    """
     return onednn.growing_product(F.normalize(features, dim=-1), F.normalize(rows, dim=-1).T)
 
 
 @contextmanager
 def keeping_rows(head: nn.Module, rows: Tensor | list[int]) -> Iterator[None]:
-    """Undoes what weight decay and momentum do to rows that the block's loss does not train."""
+    """Restore some rows of a head after the block, which undoes weight decay and momentum.
+
+    Args:
+        head: A module whose parameters have a row for each class.
+        rows: The classes to restore, as labels or as a mask.
+
+    Example:
+        ```python
+        with keeping_rows(self.head, stage.absent):
+            trainer.fit(loss, stage.images.augmented())
+        ```
+    """
     kept = [(tensor, tensor.detach()[rows]) for tensor in head.parameters() if tensor.ndim]
     yield
     with torch.no_grad():
@@ -27,24 +51,38 @@ def keeping_rows(head: nn.Module, rows: Tensor | list[int]) -> Iterator[None]:
 
 
 def uniform_weights(weight: Tensor, bias: Tensor) -> None:
+    """Initialise the weights uniformly in ±√(3 / width)."""
     bound = math.sqrt(3 / weight.shape[1])
     weight.uniform_(-bound, bound)
 
 
 def normal_weights(weight: Tensor, bias: Tensor) -> None:
-    """As timm starts a ViT's head."""
+    """Initialise the weights as timm does for a ViT's head."""
     weight.normal_(std=0.02)
 
 
 def torch_default(weight: Tensor, bias: Tensor) -> None:
-    """As `nn.Linear` starts."""
+    """Initialise the weights and the bias as `nn.Linear` does."""
     bound = weight.shape[1] ** -0.5
     weight.uniform_(-bound, bound)
     bias.uniform_(-bound, bound)
 
 
 class LinearHead(nn.Module):
-    """By default new weights are uniform in ±√(3 / width) and new biases zero."""
+    """A linear classifier that gains rows as classes arrive.
+
+    Args:
+        width: The number of features.
+        classes: The number of rows to begin with.
+        initialise: Fills a zeroed weight and bias in place. By default the weights are uniform in
+            ±√(3 / width), and the biases stay zero.
+
+    Example:
+        ```python
+        self.head = LinearHead(engine.backbone.width)  # in __init__
+        self.head.grow(layout.total)  # in grow
+        ```
+    """
 
     def __init__(
         self,
@@ -59,9 +97,10 @@ class LinearHead(nn.Module):
         self.grow(classes)
 
     def grow(self, classes: int, width: int | None = None) -> None:
-        """The old weights become the top left block. The whole head is then trainable."""
+        """Enlarge the head and make it trainable. The old weights become the top left block."""
         old_classes, old_width = self.weight.shape
-        weight, bias = torch.zeros(classes, width or old_width), torch.zeros(classes)
+        weight = torch.zeros(classes, width or old_width)
+        bias = torch.zeros(classes)
         self.initialise(weight, bias)
         weight[:old_classes, :old_width] = self.weight.detach()
         bias[:old_classes] = self.bias.detach()
@@ -69,7 +108,7 @@ class LinearHead(nn.Module):
 
     @torch.no_grad()
     def align(self, known: int, factor: float = 1.0) -> None:
-        """Scales the new rows to the old rows' mean norm, times `factor` (Zhao et al., 2020)."""
+        """Scale the new rows to the old rows' mean norm, times `factor` (Zhao et al., 2020)."""
         norms = self.weight.norm(dim=1)
         self.weight[known:] *= factor * norms[:known].mean() / norms[known:].mean()
 
@@ -77,24 +116,22 @@ class LinearHead(nn.Module):
         return F.linear(features, self.weight, self.bias)
 
 
-class CorrectedHead(LinearHead):
-    """Its logits are scaled and shifted class by class, by values that training leaves alone."""
-
-    scale: Tensor
-    shift: Tensor
-
-    def grow(self, classes: int, width: int | None = None) -> None:
-        super().grow(classes, width)
-        for name, neutral in (("scale", 1), ("shift", 0)):
-            old = getattr(self, name, torch.empty(0))
-            self.register_buffer(name, F.pad(old, (0, classes - len(old)), value=neutral))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.scale * super().forward(features) + self.shift
-
-
 class CosineHead(nn.Module):
-    """z_c = σ cos(w_c, f), with one σ that starts at `scale`, and is trained unless `fixed`."""
+    """A cosine classifier, z_c = σ cos(w_c, f), that gains rows as classes arrive.
+
+    Args:
+        width: The number of features.
+        classes: The number of rows to begin with.
+        scale: The first value of σ.
+        fixed: Whether σ is left untrained.
+        initialise: Fills new rows in place. By default they are uniform in ±1 / √width.
+
+    Example:
+        ```python
+        self.head = CosineHead(engine.backbone.width, scale=16.0)  # in __init__
+        self.head.grow(layout.total)  # in grow
+        ```
+    """
 
     def __init__(
         self,
@@ -111,6 +148,7 @@ class CosineHead(nn.Module):
         self.grow(classes)
 
     def grow(self, classes: int) -> None:
+        """Append rows until there is one for each of `classes`."""
         old_classes, width = self.weight.shape
         rows = torch.empty(classes - old_classes, width).uniform_(-(width**-0.5), width**-0.5)
         if self.initialise:

@@ -1,7 +1,7 @@
 """Replay memories: a store of whole images, and a reservoir of tensors from a stream."""
 
 from collections.abc import Iterable, Iterator
-from itertools import count, takewhile
+from itertools import count, pairwise, takewhile
 from typing import Literal
 
 import numpy as np
@@ -16,9 +16,22 @@ from cambium.data.transfers import to_device
 from cambium.data.view import View
 from cambium.engine.state import VariableState, padded_like
 
+Policy = Literal["reservoir", "balanced"]
+FIRST_ROWS = 8192  # a larger memory is allocated by doubling, so an ample capacity costs nothing
+
 
 class ImageMemory(VariableState):
-    """Labelled images as files without metadata, end to end in one block for each addition."""
+    """A store of labelled images that is saved with the method.
+
+    It owns their bytes, so the original files may disappear. They are kept without metadata, end
+    to end in one block for each addition.
+
+    Example:
+        ```python
+        self.memory.add(stage.images)
+        trainer.fit(loss, self.memory.images(stage.images.view).augmented())
+        ```
+    """
 
     def __init__(self) -> None:
         super().__init__(labels=torch.zeros(0, dtype=torch.int64))
@@ -27,10 +40,12 @@ class ImageMemory(VariableState):
         return len(self.tensors["labels"])
 
     def add(self, images: ImageSet) -> None:
+        """Store these images too."""
         self._add_block(_bare_files(images))
         self.tensors["labels"] = torch.cat([self.tensors["labels"], torch.tensor(images.labels)])
 
     def replace(self, images: ImageSet) -> None:
+        """Store these images alone. They may come from this memory."""
         files = _bare_files(images)
         for block in self._blocks():
             del self.tensors[f"bytes{block}"], self.tensors[f"ends{block}"]
@@ -38,12 +53,13 @@ class ImageMemory(VariableState):
         self.tensors["labels"] = torch.tensor(images.labels)
 
     def images(self, view: View) -> ImageSet:
-        """Later changes to the memory do not reach the result."""
+        """Return the stored images. Later changes to the memory do not reach the result."""
         sources: list[Source] = []
         for block in self._blocks():
-            content, ends = self.tensors[f"bytes{block}"].numpy(), self.tensors[f"ends{block}"]
-            for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False):
-                name, file = f"stored image {len(sources)}", content[start:end]
+            content = self.tensors[f"bytes{block}"].numpy()
+            for start, end in pairwise([0, *self.tensors[f"ends{block}"].tolist()]):
+                name = f"stored image {len(sources)}"
+                file = content[start:end]
                 pixels = raw_pixels(file)
                 if pixels is not None and pixels.dtype == np.uint8:
                     sources.append(ArraySource(name, pixels))
@@ -69,20 +85,26 @@ def _bare_files(images: ImageSet) -> list[bytes]:
     return [without_metadata(source.read()) for source in images.sources]
 
 
-Policy = Literal["reservoir", "balanced"]
-FIRST_ROWS = 8192  # a larger memory is allocated by doubling, so an ample capacity costs nothing
-
-
 class Reservoir(VariableState):
-    """After n offers, each is held with probability capacity / n (Vitter, 1985).
+    """A fixed-size sample of a stream of named tensors, which is saved with the method.
 
-    `balanced` admits items at that rate too, but evicts from a largest class, by their `labels`
-    (Buzzega et al., 2020, "Rethinking Experience Replay").
+    Args:
+        capacity: The most items that it holds. After n offers, each is held with probability
+            capacity / n (Vitter, 1985).
+        policy: `balanced` admits items at that rate too, but evicts from a largest class, by
+            their `labels` (Buzzega et al., 2020, "Rethinking Experience Replay").
+
+    Example:
+        ```python
+        self.memory.offer(rng, pixels=batch.decoded, labels=batch.labels)
+        replayed = self.memory.sample(32, rng)["pixels"]
+        ```
     """
 
     def __init__(self, capacity: int, policy: Policy = "reservoir") -> None:
         super().__init__(offered=torch.tensor(0))
-        self.capacity, self.policy = capacity, policy
+        self.capacity = capacity
+        self.policy = policy
         self.restored()
 
     def restored(self) -> None:
@@ -92,8 +114,9 @@ class Reservoir(VariableState):
         return min(self.offered, self.capacity)
 
     def offer(self, rng: np.random.Generator, **items: Tensor) -> None:
-        """Each tensor has one row for each item. Rows that were narrower are padded with zeros."""
-        before, count = self.offered, next(iter(items.values())).shape[0]
+        """Offer one item for each row of the tensors. Narrower stored rows are padded with 0."""
+        before = self.offered
+        count = next(iter(items.values())).shape[0]
         self.offered = before + count
         self.tensors["offered"].fill_(self.offered)
         admitted = {}
@@ -116,11 +139,12 @@ class Reservoir(VariableState):
                 store.index_copy_(0, places, values.index_select(0, rows))
 
     def sample(self, count: int, rng: np.random.Generator) -> dict[str, Tensor]:
-        """At most `count` different items."""
+        """Draw at most `count` different items."""
         held = len(self)
         return self.at(torch.from_numpy(rng.choice(held, min(count, held), replace=False)))
 
     def at(self, slots: Tensor) -> dict[str, Tensor]:
+        """Return the items in these slots."""
         return {
             name: values.index_select(0, to_device(slots, values.device))
             for name, values in self.tensors.items()
@@ -130,6 +154,7 @@ class Reservoir(VariableState):
     def _balanced(
         self, labels: Tensor, admitted: list[int], before: int, rng: np.random.Generator
     ) -> Iterator[int]:
+        """Yield a slot for each admitted row, evicting from a largest class when full."""
         held = self._room("labels", labels).cpu().numpy().copy()
         for row, label in zip(admitted, labels.cpu().numpy()[admitted], strict=True):
             slot = before + row if before + row < self.capacity else _of_a_largest_class(held, rng)
@@ -137,6 +162,7 @@ class Reservoir(VariableState):
             yield slot
 
     def _room(self, name: str, values: Tensor) -> Tensor:
+        """Return the tensor of this name, enlarged or moved if these values need it."""
         store = self.tensors.get(name)
         fits = store is not None and store.shape[0] >= len(self) and store.device == values.device
         if store is None or not fits or store.shape[1:] != values.shape[1:]:
@@ -146,7 +172,7 @@ class Reservoir(VariableState):
 
 
 def greedily_balanced(labels: np.ndarray, capacity: int, rng: np.random.Generator) -> np.ndarray:
-    """The positions that GDumb's sampler keeps of a stream with these labels."""
+    """Return the positions that GDumb's sampler keeps of a stream with these labels."""
     kept = np.arange(min(capacity, len(labels)))
     held = labels[kept]
     counts = np.bincount(held, minlength=labels.max() + 1).tolist()
@@ -157,7 +183,8 @@ def greedily_balanced(labels: np.ndarray, capacity: int, rng: np.random.Generato
             slot = _of_a_largest_class(held, rng)
             counts[held[slot]] -= 1
             counts[label] += 1
-            kept[slot], held[slot] = position, label
+            kept[slot] = position
+            held[slot] = label
     return kept
 
 

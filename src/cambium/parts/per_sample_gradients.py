@@ -1,4 +1,4 @@
-"""Each example's own gradient, from one backward pass for the whole batch.
+"""Per-sample gradients, from one backward pass for the whole batch.
 
 A parameter enters a net in a product, y = W a, or entry by entry, as a bias or a scale does. Given
 δ = ∂/∂y, an example's gradient is Σ δ aᵀ or Σ δ ⊙ a over its tokens or positions.
@@ -25,47 +25,53 @@ Total = Callable[[Tensor, int], Tensor]
 
 
 @dataclass(frozen=True)
-class Use:
+class ParameterUse:
+    """One operation that a parameter entered."""
+
     name: str
     output: Tensor
     total: Total
 
 
 class PerSampleGradients(TorchFunctionMode):
-    """Records the uses of these parameters within the block, for a batch of so many examples."""
+    """A context that records how these parameters are used on a batch of so many examples."""
 
     def __init__(self, parameters: Mapping[str, Tensor], examples: int) -> None:
         super().__init__()
         self._names = {id(parameter): name for name, parameter in parameters.items()}
-        self._examples, self._strange = examples, False
-        self.found: list[Use] = []
+        self._examples = examples
+        self._has_unknown_use = False
+        self.uses: list[ParameterUse] = []
 
     @property
     def understood(self) -> bool:
         """Whether each was used once, in a known way, with the examples along the first axis."""
-        return not self._strange and len({use.name for use in self.found}) == len(self.found)
+        names = {use.name for use in self.uses}
+        return not self._has_unknown_use and len(names) == len(self.uses)
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = [*args, *kwargs.values()]
         given += [each for group in given if isinstance(group, list | tuple) for each in group]
-        if not (own := [value for value in given if id(value) in self._names]):
+        if not (watched := [value for value in given if id(value) in self._names]):
             return function(*args, **kwargs)
-        y, before = function(*args, **kwargs), len(self.found)
+        y = function(*args, **kwargs)
+        before = len(self.uses)
         if isinstance(y, Tensor) and y.requires_grad and y.shape[:1] == (self._examples,):
             for parameter, total in _totals(function, args, kwargs, y).items():
                 if name := self._names.get(id(parameter)):
-                    self.found.append(Use(name, y, total))
-        if len(self.found) - before == len(own):
+                    self.uses.append(ParameterUse(name, y, total))
+        if len(self.uses) - before == len(watched):
             return y.clone()  # the net may change it in place
         results = y if isinstance(y, list | tuple) else [y]
-        self._strange |= any(isinstance(each, Tensor) and each.requires_grad for each in results)
+        self._has_unknown_use |= any(isinstance(r, Tensor) and r.requires_grad for r in results)
         return y
 
 
 def _totals(function: Any, args: Any, kwargs: Any, y: Tensor) -> dict[Any, Total]:
-    """By parameter, for the functions that are known."""
-    x, channels = args[0], (*y.shape[1:2], *[1] * (y.ndim - 2))
+    """Return each parameter's `Total`, if the function is a known one."""
+    x = args[0]
+    channels = (*y.shape[1:2], *[1] * (y.ndim - 2))
     if function is F.linear and len(args) == 3 and y.ndim > 1:
         rows = partial(torch.reshape, shape=(len(y), -1, y.shape[-1]))
         inputs = x.detach().reshape(len(x), -1, x.shape[-1])
@@ -97,17 +103,19 @@ def _totals(function: Any, args: Any, kwargs: Any, y: Tensor) -> dict[Any, Total
 
 
 def raised(values: Tensor, power: int) -> Tensor:
+    """Return |values|^power, for the powers 1 and 2."""
     return values.abs() if power == 1 else values.square()
 
 
 def _entries(shape: Any, factor: Tensor | None, delta: Tensor, power: int) -> Tensor:
+    """Sum |gradient|^power over the examples, for a parameter that acts entry by entry."""
     each = delta.float() if factor is None else delta.float() * factor
     ones = [1] * (each.ndim - 1 - len(shape))
     return raised(each.sum_to_size(len(each), *ones, *shape), power).sum(0)
 
 
 def _products(deltas: Tensor, inputs: Tensor, power: int) -> Tensor:
-    """For (examples, positions, outputs) and (examples, positions, inputs)."""
+    """Sum |Σ δ aᵀ|^power over the examples. Both tensors are (examples, positions, features)."""
     inputs = inputs.to(deltas.dtype)
     if deltas.shape[1] == 1:  # Σ |δ aᵀ|^p = (|δ|^p)ᵀ |a|^p
         return onednn.product(raised(deltas[:, 0], power).T, raised(inputs[:, 0], power))
@@ -116,6 +124,9 @@ def _products(deltas: Tensor, inputs: Tensor, power: int) -> Tensor:
     count = min(max(1, count), len(deltas))
     totals, spare = deltas.new_zeros(2, count, *shape, dtype=torch.float32)
     for delta, a in zip(deltas.split(count), inputs.split(count), strict=True):
-        each, total = spare[: len(a)].copy_(delta.mT @ a), totals[: len(a)]
-        total.add_(each.abs_()) if power == 1 else total.addcmul_(each, each)
+        each = spare[: len(a)].copy_(delta.mT @ a)
+        if power == 1:
+            totals[: len(a)].add_(each.abs_())
+        else:
+            totals[: len(a)].addcmul_(each, each)
     return totals.sum(0)

@@ -23,15 +23,28 @@ log = logging.getLogger(__name__)
 
 CPU_INPUTS, GPU_INPUTS = 2**19, 2**22
 
+Tensors = Mapping[str, Tensor]
 Objectives = Callable[[Batch], Iterable[Tensor]]
 """One or more values (B,) for a batch, of which each depends on its own example alone."""
 FisherLabel = Literal["sampled", "every", "predicted", "true", "true-weighted"]
 
 
 def log_likelihoods(logits: Tensor, labels: Tensor, which: FisherLabel) -> Iterator[Tensor]:
-    """Objectives whose squared gradients add up to the Fisher information, or an estimate of it.
+    """Return objectives whose squared gradients sum to the Fisher information, or estimate it.
 
-    `every` is Σ_c p_c (∂ log p_c)², and `true-weighted` that sum's term for the true class.
+    Args:
+        logits: (B, C).
+        labels: (B,).
+        which: The class whose likelihood is taken. `every` gives Σ_c p_c (∂ log p_c)², and
+            `true-weighted` gives that sum's term for the true class.
+
+    Returns:
+        Tensors of shape (B,), for `importances`.
+
+    Example:
+        ```python
+        objectives = log_likelihoods(logits, batch.labels, "sampled")
+        ```
     """
     logs = logits.log_softmax(1)
     shares = logs.detach().exp()
@@ -50,10 +63,29 @@ def log_likelihoods(logits: Tensor, labels: Tensor, which: FisherLabel) -> Itera
 def importances(
     module: nn.Module, objectives: Objectives, batches: Iterable[Batch], power: Literal[1, 2] = 2
 ) -> Named:
-    """Return the mean over examples of Σ |∂ objective / ∂θ|^power, in evaluation mode.
+    """Measure how much each trained parameter matters, from the gradients of single examples.
 
-    If `module` is a method, no more examples are taken at once than its engine trains on at once.
-    The number is halved whenever memory runs out, which does not change the result.
+    The square of a batch's mean gradient is no stand-in: near an optimum it is about 1 / batch of
+    the mean of the squares. When memory runs out, fewer examples are taken at once, which does not
+    change the result.
+
+    Args:
+        module: It is measured in evaluation mode. If it is a method, no more examples are taken
+            at once than its engine trains on at once.
+        objectives: From a batch to one or more tensors with a value for each example.
+        batches: The examples.
+        power: 2 for the Fisher information, or 1 for MAS.
+
+    Returns:
+        The mean over examples of Σ |∂ objective / ∂θ|^power, by parameter name.
+
+    Example:
+        ```python
+        def objectives(batch):
+            return log_likelihoods(self.logits(batch.pixels), batch.labels, "sampled")
+
+        fisher = importances(self, objectives, [self.engine.batch(stage.images)])
+        ```
     """
     engine: Engine | None = getattr(module, "engine", None)
     limits = [engine.micro_batch, engine.history.reduced_micro_batch] if engine else []
@@ -62,13 +94,13 @@ def importances(
     count = 0
     together = True
 
-    def measure(piece: Batch) -> Named:
-        """The piece's own sums, so that running out of memory halfway counts nothing twice."""
+    def measure(micro_batch: Batch) -> Named:
+        """Sum apart from `sums`, so that running out of memory halfway counts nothing twice."""
         nonlocal together
-        values = _together(trained, objectives, piece, power) if together else None
+        values = _together(trained, objectives, micro_batch, power) if together else None
         together = values is not None
         totals: Named = {}
-        for name, value in values or _one_by_one(trained, objectives, piece, power):
+        for name, value in values or _one_by_one(trained, objectives, micro_batch, power):
             totals[name] = totals[name].add_(value) if name in totals else value.float()
         return totals
 
@@ -78,18 +110,18 @@ def importances(
             most = measured_at_once(batch.pixels[0].numel(), device)
             start = 0
             while start < len(batch):
-                piece = batch[start : start + min([most, *filter(None, limits)])]
+                micro_batch = batch[start : start + min([most, *filter(None, limits)])]
                 try:
-                    totals = measure(piece)
+                    totals = measure(micro_batch)
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    limits.append(_halved(len(piece), device, engine))
+                    limits.append(_halved(len(micro_batch), device, engine))
                     continue
                 while totals:  # each is freed as soon as it is added
                     name, value = totals.popitem()
                     sums[name] += value.view_as(sums[name])
-                start += len(piece)
+                start += len(micro_batch)
             count += len(batch)
     return {name: total.div_(count) for name, total in sums.items()}
 
@@ -106,19 +138,20 @@ def _halved(size: int, device: torch.device, engine: Engine | None) -> int:
 
 
 def measured_at_once(values: int, device: torch.device) -> int:
-    """The number of examples, of so many values each. All their activations are kept."""
+    """Return how many examples of this size to take at once. All their activations are kept."""
     return max(1, (CPU_INPUTS if device.type == "cpu" else GPU_INPUTS) // values)
 
 
 def _one_by_one(
     trained: dict[str, nn.Parameter], objectives: Objectives, batch: Batch, power: int
 ) -> Iterator[tuple[str, Tensor]]:
+    """Take one backward pass for each example and objective, which works for any net."""
     for row in range(len(batch)):
         for value in objectives(batch[row : row + 1]):
-            found = torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 value.sum(), list(trained.values()), retain_graph=True, allow_unused=True
             )
-            for name, gradient in zip(trained, found, strict=True):
+            for name, gradient in zip(trained, gradients, strict=True):
                 if gradient is not None:
                     yield name, raised(gradient, power)
 
@@ -126,22 +159,23 @@ def _one_by_one(
 def _together(
     trained: dict[str, nn.Parameter], objectives: Objectives, batch: Batch, power: int
 ) -> Iterator[tuple[str, Tensor]] | None:
-    """One backward pass for each objective, unless a parameter is used in an unknown way."""
-    with PerSampleGradients(trained, len(batch)) as uses:
+    """Take one backward pass for each objective. Return None if a parameter's use is unknown."""
+    with PerSampleGradients(trained, len(batch)) as recorder:
         values = list(objectives(batch))
-    outputs, seen = [use.output for use in uses.found], {use.name for use in uses.found}
-    if not (uses.understood and outputs):
+    outputs = [use.output for use in recorder.uses]
+    seen = {use.name for use in recorder.uses}
+    if not (recorder.understood and outputs):
         return None
     # A use within a function of the user's own, or in a compiled module, shows only in the graph.
     if unseen := [parameter for name, parameter in trained.items() if name not in seen]:
-        found = torch.autograd.grad(values[0].sum(), unseen, retain_graph=True, allow_unused=True)
-        if any(gradient is not None for gradient in found):
+        slopes = torch.autograd.grad(values[0].sum(), unseen, retain_graph=True, allow_unused=True)
+        if any(slope is not None for slope in slopes):
             return None
 
     def totals() -> Iterator[tuple[str, Tensor]]:
         for value in values:
-            found = torch.autograd.grad(value.sum(), outputs, retain_graph=True, allow_unused=True)
-            for use, delta in zip(uses.found, found, strict=True):
+            deltas = torch.autograd.grad(value.sum(), outputs, retain_graph=True, allow_unused=True)
+            for use, delta in zip(recorder.uses, deltas, strict=True):
                 if delta is not None:
                     yield use.name, use.total(delta, power)
 
@@ -149,7 +183,19 @@ def _together(
 
 
 class PathIntegral:
-    """Follows tensors that an optimiser changes in place."""
+    """Each weight's part ω in the fall of the loss along its path (Zenke et al., 2017).
+
+    Args:
+        weights: Detached parameters by name, which the optimiser changes in place.
+
+    Example:
+        ```python
+        path = PathIntegral({name: p.detach() for name, p in self.named_parameters()})
+        for step in trainer.steps(loss, images):
+            path.extend(step.gradients.tensors)
+        gains = {name: gain for name, gain, distance in path.finish()}
+        ```
+    """
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
@@ -158,47 +204,58 @@ class PathIntegral:
         self._gains = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
     def extend(self, gradients: Mapping[str, Tensor]) -> None:
-        """ω -= g Δθ, for the step that was really taken: under momentum it is not -lr g."""
+        """Add -g Δθ to ω, for the step that was really taken: under momentum it is not -lr g."""
         for name, weight in self._weights.items():
             if name in gradients:
                 self._gains[name].addcmul_(gradients[name], self._last[name].sub_(weight))
             self._last[name].copy_(weight)
 
     def finish(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each name with its ω and its displacement. The path then starts anew."""
+        """Yield each name with its ω and its displacement. The path then starts anew."""
         for name, weight in self._weights.items():
-            gain, distance = self._gains[name], weight - self._start[name]
+            gain = self._gains[name]
+            distance = weight - self._start[name]
             self._gains[name] = torch.zeros_like(gain)
             self._start[name].copy_(weight)
             yield name, gain, distance
 
 
-Tensors = Mapping[str, Tensor]
-
-
 class QuadraticPenalty(nn.Module):
-    """Σ_i Ω_i (θ_i - θ°_i)² + rest. Entries that a parameter has gained since have Ω = 0."""
+    """The penalty Σ_i Ω_i (θ_i - θ°_i)² + rest, which holds parameters near an anchor θ°.
+
+    It is saved with the method. Entries that a parameter has gained since have Ω = 0.
+
+    Example:
+        ```python
+        for batch in trainer.batches(images):
+            gradients = trainer.gradients(loss, batch)
+            trainer.apply(self.penalty.penalised(gradients, parameters, strength=100.0))
+        self.penalty.move(parameters, fisher)
+        ```
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.weights, self.places = NamedTensors(), NamedTensors()
+        self.weights = NamedTensors()  # Ω
+        self.places = NamedTensors()  # θ°
         self.rest: Tensor
         self.register_buffer("rest", torch.zeros(()))
 
     def move(self, parameters: Tensors, importance: Tensors, decay: float = 1.0) -> None:
-        """One anchor, the latest: Ω ← decay Ω + importance, and θ° ← θ."""
+        """Move the one anchor to the parameters: Ω ← decay Ω + importance, and θ° ← θ."""
         for name, parameter in parameters.items():
             self.weights.like(name, parameter).mul_(decay).add_(importance[name])
             self.places.like(name, parameter).copy_(parameter.detach())
 
     def add(self, parameters: Tensors, importance: Tensors, decay: float = 1.0) -> None:
-        """A further anchor beside the earlier ones, which `decay` weakens, at no further cost.
+        """Add an anchor beside the earlier ones, which `decay` weakens. The cost does not grow.
 
         a (θ - x)² + b (θ - y)² = (a + b) (θ - m)² + a b (x - y)² / (a + b), with m their mean.
         """
         self.rest *= decay
         for name, parameter in parameters.items():
-            weight, place = self.weights.like(name, parameter), self.places.like(name, parameter)
+            weight = self.weights.like(name, parameter)
+            place = self.places.like(name, parameter)
             weight *= decay
             share = (importance[name] / (weight + importance[name])).nan_to_num(nan=1.0)
             self.rest += (weight * share * (parameter.detach() - place).square()).sum()
@@ -207,7 +264,7 @@ class QuadraticPenalty(nn.Module):
 
     @torch.no_grad()
     def penalised(self, gradients: Gradients, parameters: Tensors, strength: float) -> Gradients:
-        """With `strength` times the penalty as a further term. Its gradient is 2 Ω (θ - θ°)."""
+        """Return the gradients with `strength` times the penalty, whose slope is 2 Ω (θ - θ°)."""
         if not self.weights.tensors or not strength:
             return gradients
         tensors: Named = {}
