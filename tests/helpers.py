@@ -12,6 +12,7 @@ from cambium.data.named.mnist import Digits
 from cambium.methods.base import registry
 from cambium.methods.base.alignment import AlignedMethod
 from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.replay import ReplayMethod
 from cambium.methods.multiple_models import MultipleModels
 
 TINY_VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -61,7 +62,8 @@ def brief_settings(method):
 def quick_contract(method):
     """Arguments of `check_method`. Methods that are at home on small nets get one, for speed."""
     kind = registry.by_name(method)
-    if not issubclass(kind, NetMethod | MultipleModels) or method in ("finetune", "icarl", "er"):
+    at_home = NetMethod | ReplayMethod | MultipleModels
+    if not issubclass(kind, at_home) or method in ("finetune", "icarl", "er"):
         return {"settings": quick_settings(method)}
     wanted = {"epochs": 8, "batch_size": 12, "optimizer": "adam", "lr": 2e-3, "memory_per_class": 6}
     wanted |= {"balanced_epochs": 2, "correction_epochs": 20, "scale": 8}

@@ -13,8 +13,8 @@ from cambium import CambiumError, Model, metrics
 from cambium.data.reading import read
 from cambium.experiments import benchmark
 from cambium.experiments.benchmark import Benchmark
+from cambium.methods import real_deel
 from cambium.methods.er import ExperienceReplay
-from cambium.methods.real_deel import RealDEEL
 
 TRAIN, TEST = digits(range(6), slice(40)), digits(range(6), slice(40, 50))
 QUICK = {"batch_size": 8, "lr": 0.1, "epochs": 1}
@@ -154,14 +154,14 @@ def test_a_streamed_model_does_not_merge_with_its_own_copy(tmp_path):
 
 
 def test_real_deel_stops_on_the_dark_loss_and_calibrates_last(monkeypatch):
-    def update(method, batch):
+    def update(method, settings, batch):
         """In the second stage, the loss falls until its 25th step."""
         steps.append(method.engine.stage)
-        original(method, batch)
+        original(method, settings, batch)
         return {"dark": torch.tensor(1.0 + abs(steps.count(1) - 25))}
 
-    steps, original = [], RealDEEL.update
-    monkeypatch.setattr(RealDEEL, "update", update)
+    steps, original = [], real_deel.dark_replay_step
+    monkeypatch.setattr(real_deel, "dark_replay_step", update)
     settings = {"batch_size": 8, "patience": 3, "smoothing": 1, "epochs": 4, "memory_size": 60}
     model = Model("real-deel", plan=(3, 6), settings=settings, **TINY)
     for stage in range(3):

@@ -133,13 +133,16 @@ def test_grad_cam_of_a_pooled_net_is_its_class_activation_map():
 
 
 @pytest.mark.parametrize("backbone", [RESNET, SMALL["backbone"], "convnext_atto.d2_in1k"])
-def test_lwms_attention_term_has_a_gradient(backbone):
+def test_lwms_attention_term_has_a_gradient(monkeypatch, backbone):
     model = learnt("lwm", 2, SMALL | {"backbone": backbone, "device": "cpu"}, epochs=0)
     method, batch = (
         model.method,
         model.engine.batch(STAGES[1].subset([0, 30]).with_view(model.engine.view)),
     )
-    loss = method.taught_loss(Stage(1, 2, 4, images=STAGES[1]))
+    losses = []
+    monkeypatch.setattr(Trainer, "fit", lambda trainer, loss, images: losses.append(loss))
+    method.learn(Stage(1, 2, 4, images=STAGES[1]))
+    (loss,) = losses
     assert loss(batch)["attention"] < 1e-3
     first = next(p for p in method.net.parameters() if p.ndim == 4)
     with torch.no_grad():

@@ -14,6 +14,7 @@ from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
 from cambium.methods.base.finetune import NetMethod
+from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.memory import ImageMemory
 
@@ -31,6 +32,7 @@ class AGEM(NetMethod):
         """Stored images behind each reference gradient."""
 
     needs = NetMethod.needs | {"stored-images"}
+    offers = frozenset[Offer]({"online-scoring"})
     forgets = True  # it keeps the old loss from rising at first order only
     settings: Settings
 
@@ -39,9 +41,11 @@ class AGEM(NetMethod):
         self.memory = ImageMemory()
 
     def learn(self, stage: Stage) -> None:
-        settings, rng, trainer = self.settings, self.engine.rng("memory"), self.trainer(stage)
+        rng = self.engine.rng("memory")
+        trainer = self.trainer(stage)
         stored = self.memory.images(stage.images.view).augmented()
-        load, size = self.engine.loader(stored), min(settings.replay_size, len(stored))
+        load = self.engine.loader(stored)
+        size = min(self.settings.replay_size, len(stored))
         for step, batch in enumerate(trainer.batches(stage.images.augmented())):
             gradients = trainer.gradients(self.plain_loss, batch)
             if size:
@@ -49,12 +53,12 @@ class AGEM(NetMethod):
                 reference = trainer.gradients(self.plain_loss, replayed).tensors
                 gradients = replace(gradients, tensors=projected(gradients.tensors, reference))
             trainer.apply(gradients)
-        kept = rng.permutation(len(stage.images))[: settings.memory_per_stage]
+        kept = rng.permutation(len(stage.images))[: self.settings.memory_per_stage]
         self.memory.add(stage.images.subset(kept))
 
 
 def projected(gradient: Named, reference: Named) -> Named:
-    """g - min(0, g·r) / (r·r) r, with all parameters as one vector (equation 11)."""
+    """Return g - min(0, g·r) / (r·r) r, with all parameters as one vector (equation 11)."""
 
     def dot(other: Named) -> Tensor:
         return torch.stack([(other[name] * r).sum() for name, r in reference.items()]).sum()

@@ -17,7 +17,7 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.base.exemplar import RehearsalMethod
+from cambium.methods.base.exemplar import ExemplarMethod
 from cambium.methods.base.registry import register
 from cambium.parts.exemplars import class_centres
 from cambium.parts.head_init import transport_rows
@@ -27,10 +27,10 @@ from cambium.parts.snapshots import frozen_copy
 
 
 @register("coil")
-class Coil(RehearsalMethod):
+class Coil(ExemplarMethod):
     """iCaRL's losses, with optimal transport between old and new classifier rows."""
 
-    class Settings(RehearsalMethod.Settings):
+    class Settings(ExemplarMethod.Settings):
         epochs: NonNegativeInt = 10
         batch_size: PositiveInt = 64
         weight_decay: NonNegativeFloat = 5e-4
@@ -48,7 +48,7 @@ class Coil(RehearsalMethod):
         refresh: PositiveInt = 30
         """Batches between two calculations of the transport from new to old."""
 
-    needs = RehearsalMethod.needs | {"new-classes"}
+    needs = ExemplarMethod.needs | {"new-classes"}
     settings: Settings
     head: CosineHead
 
@@ -67,14 +67,16 @@ class Coil(RehearsalMethod):
             self._co_transport(stage, images, trainer)
         else:
             self.settings.start_rows(self.head, images, 0, self.encode)
-            trainer.fit(
-                lambda b: {"ce": F.cross_entropy(self.head(self.net(b.pixels)), b.labels)},
-                images.augmented(),
-            )
+            trainer.fit(self._first_loss, images.augmented())
         self.memory.update(stage, self.encode)
 
+    def _first_loss(self, batch: Batch) -> dict[str, Tensor]:
+        return {"ce": F.cross_entropy(self.head(self.net(batch.pixels)), batch.labels)}
+
     def _co_transport(self, stage: Stage, images: ImageSet, trainer: Trainer) -> None:
-        settings, weight = self.settings, self.head.weight
+        settings = self.settings
+        weight = self.head.weight
+        tau = settings.temperature
         old, new = slice(stage.known), slice(stage.known, None)
         old_share = stage.known / stage.total
 
@@ -97,18 +99,19 @@ class Coil(RehearsalMethod):
             return batch
 
         def loss(batch: Batch) -> dict[str, Tensor]:
-            features, taught = self.net(batch.pixels), teacher(batch.pixels)[:, old]
-            logits, tau = self.head(features), settings.temperature
+            features = self.net(batch.pixels)
+            teacher_logits = teacher(batch.pixels)[:, old]
+            logits = self.head(features)
             if trainer.epoch == 0:
                 term = distillation(logits[:, new], cosine(features, rows), tau)
                 term = settings.prospective * term
             else:
-                term = distillation(cosine(features, rows), taught, tau)
+                term = distillation(cosine(features, rows), teacher_logits, tau)
                 elapsed = trainer.scheduled_epoch / settings.epochs
                 term = settings.retrospective * elapsed**2 * term
             return {
                 "ce": (1 - old_share) * F.cross_entropy(logits, batch.labels),
-                "kd": old_share * distillation(logits[:, old], taught, tau),
+                "kd": old_share * distillation(logits[:, old], teacher_logits, tau),
                 "transport": term,
             }
 

@@ -7,13 +7,11 @@ a Strong, Simple Baseline", arXiv 2004.07211.
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.augmenting import augment
+from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import LossOutput, Named
 from cambium.engine.optimising import Optimizer
@@ -23,7 +21,7 @@ from cambium.parts.losses import Distance, dark_distance
 
 
 @register("der-dark")
-class DarkReplay(ReplayMethod):
+class DarkExperienceReplay(ReplayMethod):
     """Replays stored images against the logits that they once had. It needs no stages."""
 
     class Settings(ReplayMethod.Settings):
@@ -50,72 +48,82 @@ class DarkReplay(ReplayMethod):
     }
     settings: Settings
 
+    def learn(self, stage: Stage) -> None:
+        renew_stored_logits(self, self.start_stage(stage))
+        for batch in self.trainer.batches(stage.images):
+            self.observe(batch)
+
     def observe(self, batch: Batch) -> None:
-        self.update(batch)
-
-    def rows_started(self, classes: list[int]) -> None:
-        """Renew these classes' stored logits, which came from rows that have just been replaced."""
-        super().rows_started(classes)
-        if not len(self.memory):
-            return
-        stored = self.memory.tensors
-        missing = self.output_count - stored["logits"].shape[1]
-        logits = F.pad(stored["logits"], (0, missing))
-        logits[: len(self.memory), classes] = self.stored_logits()[:, classes].to(logits)
-        stored["logits"] = logits
-        stored["widths"].clamp_(min=max(classes) + 1)
-
-    def augmented(self, decoded: Tensor, rng: np.random.Generator) -> Tensor:
-        """Crop mildly: a net could match the logits of two tiny crops only by ignoring both."""
-        view = self.engine.view
-        if self.settings.least_crop:
-            view = view.model_copy(update={"crop_area": (self.settings.least_crop, 1.0)})
-        return view.normalise(augment(decoded, view, rng))
-
-    def update(self, batch: Batch) -> Named:
-        """Returns the terms of the loss."""
-        self.start_rows_from(batch)
-        rng, classes, new = self.rng(), self.output_count, len(batch)
-        recalled = self.recall(rng) + (self.recall(rng) if self.settings.beta else [])
-        joined = self.joined(batch, recalled, rng)
-        if recalled:
-            logits, widths = recalled[0]["logits"], recalled[0]["widths"]
-            around = (new, len(joined) - new - len(widths))
-            stored = F.pad(logits, (0, classes - logits.shape[1], *around))
-            joined = joined.with_extras(stored=stored, widths=F.pad(widths, around))
-        found = self.step(self.loss, joined)
-        past = {
-            "logits": found.pop("logits")[:new],
-            "widths": torch.full_like(batch.labels, classes),
-        }
-        self.memory.offer(rng, **self.items(batch), **past)
-        return found
-
-    def loss(self, batch: Batch) -> LossOutput:
-        settings, extras, logits = self.settings, batch.extras, self.logits(batch.pixels)
-        parts = extras["parts"].T / len(batch)
-        each = F.cross_entropy(logits, batch.labels, reduction="none")
-        terms = {"ce": each @ parts[0]}
-        if len(parts) > 1:
-            dark = dark_distance(logits, extras["stored"], settings.distance, extras["widths"])
-            terms["dark"] = dark @ (settings.alpha * parts[1])
-        if len(parts) > 2:
-            terms["replay"] = each @ (settings.beta * parts[2])
-        return LossOutput(terms, outputs={"logits": logits})
+        dark_replay_step(self, self.settings, batch)
 
 
 @register("derpp")
-class DarkReplayPlusPlus(DarkReplay):
+class DERPlusPlus(DarkExperienceReplay):
     """DER++: dark replay, and the stored labels on a second batch."""
 
-    class Settings(DarkReplay.Settings):
+    class Settings(DarkExperienceReplay.Settings):
         optimizer: Optimizer = "sgd"
         lr: PositiveFloat = 3e-4
         alpha: NonNegativeFloat = 0.1
         beta: NonNegativeFloat = 1.0
 
     from_scratch: ClassVar[Mapping[str, Any]] = {
-        **DarkReplay.from_scratch,
+        **DarkExperienceReplay.from_scratch,
         "alpha": 0.2,
         "beta": 0.5,
     }
+
+
+def dark_replay_step(
+    method: ReplayMethod, settings: DarkExperienceReplay.Settings, batch: Batch
+) -> Named:
+    """Learn one batch of the stream by algorithms 1 and 2, and return the terms of the loss."""
+    renew_stored_logits(method, method.start_rows(batch))
+    rng = method.rng()
+    classes = method.output_count
+
+    # Draw one batch from the memory for its logits, and in DER++ a second for its labels.
+    recalled = method.recall(rng)
+    if settings.beta:
+        recalled += method.recall(rng)
+    view = method.engine.view
+    if settings.least_crop:  # a net could match the logits of two tiny crops only by ignoring both
+        view = view.model_copy(update={"crop_area": (settings.least_crop, 1.0)})
+    joined = method.join(batch, recalled, rng, view)
+    if recalled:  # pad the stored logits to a row for each joined image
+        past, widths = recalled[0]["logits"], recalled[0]["widths"]
+        around = (len(batch), len(joined) - len(batch) - len(widths))
+        stored = F.pad(past, (0, classes - past.shape[1], *around))
+        joined = joined.with_extras(stored=stored, widths=F.pad(widths, around))
+
+    def loss(batch: Batch) -> LossOutput:
+        """Return CE(stream) + α ‖z - stored z‖² + β CE(memory), from one pass of the net."""
+        extras = batch.extras
+        logits = method.logits(batch.pixels)
+        parts = extras["parts"].T / len(batch)  # `values @ parts[k]` is the mean over part k
+        ce = F.cross_entropy(logits, batch.labels, reduction="none")
+        terms = {"ce": ce @ parts[0]}
+        if len(parts) > 1:
+            dark = dark_distance(logits, extras["stored"], settings.distance, extras["widths"])
+            terms["dark"] = dark @ (settings.alpha * parts[1])
+        if len(parts) > 2:
+            terms["replay"] = ce @ (settings.beta * parts[2])
+        return LossOutput(terms, outputs={"logits": logits})
+
+    gradients = method.step(loss, joined)
+
+    # Store the new images with the logits that they had before this update.
+    logits = gradients.outputs["logits"][: len(batch)]
+    method.remember(batch, rng, logits=logits, widths=torch.full_like(batch.labels, classes))
+    return gradients.terms
+
+
+def renew_stored_logits(method: ReplayMethod, classes: list[int]) -> None:
+    """Renew these classes' stored logits, which came from rows that have just been replaced."""
+    if not classes or not len(method.memory):
+        return
+    stored = method.memory.tensors
+    logits = F.pad(stored["logits"], (0, method.output_count - stored["logits"].shape[1]))
+    logits[: len(method.memory), classes] = method.memory_logits()[:, classes].to(logits)
+    stored["logits"] = logits
+    stored["widths"].clamp_(min=max(classes) + 1)

@@ -12,20 +12,21 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
-from cambium.engine.loss_output import LossOutput
+from cambium.engine.loss_output import LossOutput, Named
 from cambium.engine.optimising import Schedule
-from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNetMethod
 from cambium.methods.base.registry import register
+from cambium.parts.heads import LinearHead
 from cambium.parts.losses import distillation
 
 TINY = 1e-30  # guards the quotients of gradients that vanish
 
 
 @register("dgr")
-class DGR(ExemplarNet):
+class DGR(ExemplarNetMethod):
     """Trains the whole net with exemplars, balancing the head's gradients among the classes."""
 
-    class Settings(ExemplarNet.Settings):
+    class Settings(ExemplarNetMethod.Settings):
         schedule: Schedule = "cosine"
         weight_decay: NonNegativeFloat = 5e-4
         temperature: PositiveFloat = 2.0
@@ -35,53 +36,58 @@ class DGR(ExemplarNet):
         attenuation: NonNegativeFloat = 1.0
         """γ: the new classes' gradients shrink by exp(-γ × the old classes' share)."""
 
-    needs = ExemplarNet.needs | {"new-classes"}
-    offers = frozenset()  # the prior counts the stage's labels in advance
+    needs = ExemplarNetMethod.needs | {"new-classes"}
     settings: Settings
+    head: LinearHead
 
     def learn(self, stage: Stage) -> None:
-        settings, known, images = self.settings, stage.known, self.memory.with_stage(stage)
+        settings = self.settings
+        known = stage.known
+        images = self.memory.with_stage(stage)
         teacher = self.teacher() if known else None
+        # The prior counts the stage's labels in advance, so this method cannot be scored online.
         prior = (torch.tensor(images.labels).bincount() / len(images)).log().to(self.engine.device)
         weight = settings.distillation * known / len(stage.new)
 
-        def terms(features: Tensor, labels: Tensor, taught: Tensor) -> list[Tensor]:
+        def head_terms(features: Tensor, labels: Tensor, teacher_logits: Tensor) -> Named:
             logits = self.head(features)
-            ce = F.cross_entropy(logits + prior, labels)
-            return (
-                [ce, distillation(logits[:, :known], taught, settings.temperature)]
-                if known
-                else [ce]
-            )
+            terms = {"ce": F.cross_entropy(logits + prior, labels)}
+            if known:
+                terms["kd"] = distillation(logits[:, :known], teacher_logits, settings.temperature)
+            return terms
 
         def loss(batch: Batch) -> LossOutput:
             features = self.net(batch.pixels)
-            taught = teacher(batch.pixels)[:, :known] if teacher else features[:, :0]
-            ce, *kd = terms(features, batch.labels, taught)
-            named = {"ce": ce, "kd": weight * kd[0]} if kd else {"ce": ce}
-            return LossOutput(named, outputs={"features": features, "taught": taught})
+            teacher_logits = teacher(batch.pixels)[:, :known] if teacher else features[:, :0]
+            terms = head_terms(features, batch.labels, teacher_logits)
+            if known:
+                terms["kd"] = weight * terms["kd"]
+            return LossOutput(terms, outputs={"features": features, "teacher": teacher_logits})
 
-        trainer, grown = self.trainer(stage), torch.zeros_like(prior)
+        trainer = self.trainer(stage)
+        grown = torch.zeros_like(prior)
         for batch in trainer.batches(images.augmented()):
             gradients = trainer.gradients(loss, batch)
-            features, taught = gradients.outputs["features"], gradients.outputs["taught"]
+            outputs = gradients.outputs
             with torch.enable_grad():
-                ce, *kd = map(self._rows_of, terms(features, batch.labels, taught))
+                terms = head_terms(outputs["features"], batch.labels, outputs["teacher"])
+            ce = self._head_gradient(terms["ce"])
             grown += ce[:, :-1].norm(dim=1)
             rows = self._balance(grown.clamp(min=TINY), known)[:, None] * ce
-            if kd and (trainer.epoch or trainer.position):  # at first its gradient is only rounding
-                rows += rows[:, :-1].norm() * kd[0] / kd[0][:, :-1].norm().clamp(min=TINY)
+            if known and (trainer.epoch or trainer.position):  # KD's first gradient is rounding
+                kd = self._head_gradient(terms["kd"])
+                rows += rows[:, :-1].norm() * kd / kd[:, :-1].norm().clamp(min=TINY)
             gradients.tensors.update({"head.weight": rows[:, :-1], "head.bias": rows[:, -1]})
             trainer.apply(gradients)
         self.memory.update(stage, self.encode)
 
-    def _rows_of(self, term: Tensor) -> Tensor:
-        """(classes, D + 1): the gradient of each class's weights and bias."""
+    def _head_gradient(self, term: Tensor) -> Tensor:
+        """Return the gradient of each class's weights and bias, (classes, D + 1)."""
         head = [self.head.weight, self.head.bias]
         return torch.column_stack(torch.autograd.grad(term, head, retain_graph=True))
 
     def _balance(self, grown: Tensor, known: int) -> Tensor:
-        """ω, from the summed lengths of each class's gradients so far."""
+        """Return the class weights ω, from the summed lengths of each class's gradients so far."""
         old, new = grown[:known], grown[known:]
         if not known:
             return new.min() / new

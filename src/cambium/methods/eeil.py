@@ -19,7 +19,8 @@ from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
 from cambium.engine.optimising import Schedule
 from cambium.engine.trainer import Trainer
-from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNetMethod
+from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.exemplars import Selector
@@ -29,10 +30,10 @@ NOISE_DECAY = 0.55
 
 
 @register("eeil")
-class EEIL(ExemplarNet):
+class EEIL(ExemplarNetMethod):
     """Distils each old head with exemplars, then fine-tunes on a balanced set."""
 
-    class Settings(ExemplarNet.Settings):
+    class Settings(ExemplarNetMethod.Settings):
         epochs: NonNegativeInt = 40
         weight_decay: NonNegativeFloat = 1e-4
         first_weight_decay: NonNegativeFloat | None = None
@@ -52,6 +53,7 @@ class EEIL(ExemplarNet):
         noise: NonNegativeFloat = 0.0
         """In epoch e, noise of deviation this / (1 + e)^0.55 joins the batch's summed gradient."""
 
+    offers = frozenset[Offer]({"online-scoring"})
     from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "noise": 0.3}
     settings: Settings
 
@@ -69,7 +71,7 @@ class EEIL(ExemplarNet):
         self.memory.update(stage, self.encode)
 
     def _fit(self, trainer: Trainer, images: ImageSet, heads: list[int], past: int = 0) -> None:
-        """`heads` has the number of classes at the end of each head to distil."""
+        """Train one phase, after `past` epochs. `heads` ends the classes of each head to distil."""
         settings = self.settings
         teacher = self.teacher() if heads and settings.distillation else None
 
@@ -77,9 +79,8 @@ class EEIL(ExemplarNet):
             logits = self.logits(batch.pixels)
             terms = {"ce": F.cross_entropy(logits, batch.labels)}
             if teacher:
-                kd = distillation_by_head(
-                    logits, teacher(batch.pixels), heads, settings.temperature
-                )
+                teacher_logits = teacher(batch.pixels)
+                kd = distillation_by_head(logits, teacher_logits, heads, settings.temperature)
                 terms["kd"] = settings.distillation * kd
             return terms
 

@@ -20,23 +20,24 @@ class AsymmetricReplay(ReplayMethod):
     """Replay in which new images compete only among their own batch's classes."""
 
     def check(self, stage: Stage) -> None:
-        """Only replay can teach a class that comes alone, and that takes a second update."""
         super().check(stage)
-        settings, count = self.settings, len(stage.images)
-        if settings.epochs == 1 and count <= settings.batch_size_for(count):
-            require_learnable(self.name, stage, settings.head_start == "means")
+        count = len(stage.images)
+        # Only replay can teach a class that comes alone, and that takes a second update.
+        if self.settings.epochs == 1 and count <= self.settings.batch_size_for(count):
+            require_learnable(self.name, stage, self.settings.head_start == "means")
 
     def observe(self, batch: Batch) -> None:
-        self.start_rows_from(batch)
+        self.start_rows(batch)
         rng = self.rng()
-        joined = self.joined(batch, self.recall(rng), rng)
+        joined = self.join(batch, self.recall(rng), rng, self.engine.view)
         absent = joined.labels.new_zeros(len(joined), self.output_count, dtype=torch.bool)
         absent[: len(batch)] = True
         absent[: len(batch), batch.labels] = False
         self.step(self.loss, joined.with_extras(absent=absent))
-        self.memory.offer(rng, **self.items(batch))
+        self.remember(batch, rng)
 
     def loss(self, batch: Batch) -> Named:
+        """Return the masked cross-entropy of the stream's images, and that of the memory's."""
         logits = self.logits(batch.pixels).masked_fill(batch.extras["absent"], -torch.inf)
         each = F.cross_entropy(logits, batch.labels, reduction="none")
         means = each @ batch.extras["parts"] / len(batch)

@@ -4,15 +4,11 @@ Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", arX
 The online form is from Schwarz et al., "Progress & Compress", arXiv 1805.06370.
 """
 
-from collections import deque
-from functools import partial
-
 from pydantic import Field, NonNegativeFloat
 
 from cambium.data.stage import Stage
-from cambium.engine.loss_output import Named
 from cambium.methods.base.registry import register
-from cambium.methods.base.regularization import PenaltyMethod, Sampled
+from cambium.methods.base.regularization import ImportanceSettings, PenaltyMethod
 from cambium.parts.regularization import FisherLabel
 
 
@@ -20,7 +16,7 @@ from cambium.parts.regularization import FisherLabel
 class EWC(PenaltyMethod):
     """Holds the weights near their values after each earlier stage, as far as they mattered."""
 
-    class Settings(Sampled, PenaltyMethod.Settings):
+    class Settings(ImportanceSettings, PenaltyMethod.Settings):
         strength: NonNegativeFloat = 100.0
         fisher_label: FisherLabel = "sampled"
         """The class whose gradient is squared. `every` is exact, and `sampled` unbiased."""
@@ -28,18 +24,14 @@ class EWC(PenaltyMethod):
     settings: Settings
 
     def learn(self, stage: Stage) -> None:
-        settings = self.settings
-        likelihoods = partial(self.likelihoods, which=settings.fisher_label)
-        with self.sparing_other_heads(stage):
-            deque(self.steps(stage, stage.images, settings.strength / 2), maxlen=0)
-        self.consolidate(self.importances(likelihoods, settings.batches(self.engine, stage.images)))
-
-    def consolidate(self, fisher: Named) -> None:
+        self.fit_penalised(stage, self.settings.strength / 2)
+        batches = self.settings.batches(self.engine, stage.images)
+        fisher = self.fisher_information(batches, self.settings.fisher_label)
         self.anchor.add(self.weights, fisher)
 
 
 @register("online-ewc")
-class OnlineEWC(EWC):
+class OnlineEWC(PenaltyMethod):
     """Holds the weights near their latest values, by a running sum of Fisher information."""
 
     class Settings(EWC.Settings):
@@ -48,5 +40,8 @@ class OnlineEWC(EWC):
 
     settings: Settings
 
-    def consolidate(self, fisher: Named) -> None:
+    def learn(self, stage: Stage) -> None:
+        self.fit_penalised(stage, self.settings.strength / 2)
+        batches = self.settings.batches(self.engine, stage.images)
+        fisher = self.fisher_information(batches, self.settings.fisher_label)
         self.anchor.move(self.weights, fisher, self.settings.decay)

@@ -17,7 +17,6 @@ class FixedRepresentation(NetMethod):
     class Settings(NetMethod.Settings):
         softmax: Literal["current"] = "current"
 
-    offers = frozenset()
     forgets = True  # nothing teaches the heads of different stages to yield to each other
 
     def grow(self, layout: Layout) -> None:

@@ -20,7 +20,7 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
-from cambium.methods.base.exemplar import RehearsalMethod
+from cambium.methods.base.exemplar import ExemplarMethod
 from cambium.methods.base.method import Inputs, Scores
 from cambium.methods.base.registry import register
 from cambium.parts.heads import LinearHead
@@ -29,10 +29,10 @@ from cambium.parts.snapshots import frozen_copy, trainable_copy
 
 
 @register("foster")
-class FOSTER(RehearsalMethod):
+class FOSTER(ExemplarMethod):
     """Boosts the net with a second one at each stage, then compresses the two into one."""
 
-    class Settings(RehearsalMethod.Settings):
+    class Settings(ExemplarMethod.Settings):
         epochs: NonNegativeInt = 20
         schedule: Literal["constant", "step", "cosine"] = "cosine"
         weight_decay: NonNegativeFloat = 5e-4
@@ -58,7 +58,7 @@ class FOSTER(RehearsalMethod):
         align_factor: PositiveFloat = 1.0
         """Raised to old classes / new classes, it multiplies both alignments."""
 
-    needs = RehearsalMethod.needs | {"new-classes"}
+    needs = ExemplarMethod.needs | {"new-classes"}
     settings: Settings
     head: LinearHead
 
@@ -73,32 +73,34 @@ class FOSTER(RehearsalMethod):
         if layout.index:
             old = self.compressed.requires_grad_(False)
             self.branches = nn.ModuleList([old, trainable_copy(old)])
-            self.compressed, self.head = trainable_copy(old), trainable_copy(self.compressed_head)
+            self.compressed = trainable_copy(old)
+            self.head = trainable_copy(self.compressed_head)
             self.head.grow(layout.total, 2 * self.engine.backbone.width)
         self.compressed_head.grow(layout.total)
 
     def learn(self, stage: Stage) -> None:
-        settings, device = self.settings, self.engine.device
-        clean = self.memory.with_stage(stage)
-        images = clean.augmented()
+        images = self.memory.with_stage(stage)
         # The boosted head has just become wider, so its old rows start anew too.
-        settings.start_rows(self.head, clean, 0, self._encode_boosted)
+        self.settings.start_rows(self.head, images, 0, self._encode_boosted)
         if stage.known:
             encode = partial(self.engine.features, encoder=self.branches[0])
-            settings.start_rows(self.compressed_head, clean, stage.known, encode)
-            counts = torch.bincount(torch.tensor(images.labels))
-            self._boost(stage, images, class_balance(counts, settings.boosting_beta).to(device))
-            self._compress(
-                stage, images, class_balance(counts, settings.compression_beta).to(device)
-            )
+            self.settings.start_rows(self.compressed_head, images, stage.known, encode)
+            self._boost(stage, images.augmented())
+            self._compress(stage, images.augmented())
         else:
-            Trainer(self.engine, self, settings.at(0)).fit(
-                lambda b: {"ce": F.cross_entropy(self.head(self._features(b)), b.labels)}, images
-            )
+            trainer = Trainer(self.engine, self, self.settings.at(0))
+            trainer.fit(self._first_loss, images.augmented())
         self.memory.update(stage, self._encode_boosted)
 
-    def _boost(self, stage: Stage, images: ImageSet, balance: Tensor) -> None:
-        settings, width, old = self.settings, self.engine.backbone.width, slice(stage.known)
+    def _first_loss(self, batch: Batch) -> dict[str, Tensor]:
+        return {"ce": F.cross_entropy(self.head(self._features(batch)), batch.labels)}
+
+    def _boost(self, stage: Stage, images: ImageSet) -> None:
+        """Train the new branch and the wide head, beside the frozen old branch."""
+        settings = self.settings
+        width = self.engine.backbone.width
+        old = slice(stage.known)
+        balance = self._balance(images, settings.boosting_beta)
         old_head = frozen_copy(self.compressed_head)
         new_head = LinearHead(width, stage.total).to(self.engine.device)
         if settings.head_start == "means":
@@ -114,12 +116,13 @@ class FOSTER(RehearsalMethod):
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             features = self._features(batch)
-            logits, taught = self.head(features), old_head(features[:, :width])[:, old]
-            kept = distillation(logits[:, old], taught, settings.temperature)
+            logits = self.head(features)
+            teacher_logits = old_head(features[:, :width])[:, old]
+            kd = distillation(logits[:, old], teacher_logits, settings.temperature)
             return {
                 "ce": F.cross_entropy(logits / balance, batch.labels),
                 "new branch": F.cross_entropy(new_head(features[:, width:]), batch.labels),
-                "kd": settings.distillation * kept,
+                "kd": settings.distillation * kd,
             }
 
         trained = nn.ModuleList([self.branches, self.head, new_head])
@@ -130,22 +133,27 @@ class FOSTER(RehearsalMethod):
         if settings.align_boosted:
             self._align(self.head, stage)
 
-    def _compress(self, stage: Stage, images: ImageSet, balance: Tensor) -> None:
-        settings, tau = self.settings, self.settings.temperature
+    def _compress(self, stage: Stage, images: ImageSet) -> None:
+        """Distil the boosted model into the single net that the next stage starts from."""
+        settings = self.settings
+        tau = settings.temperature
+        balance = self._balance(images, settings.compression_beta)
         student = nn.Sequential(self.compressed, self.compressed_head)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             with torch.no_grad():  # the targets are ∝ balance ⊙ softmax(z / τ)
-                taught = self.head(self._features(batch)) + tau * balance.log()
-            return {"kd": distillation(student(batch.pixels), taught, tau)}
+                teacher_logits = self.head(self._features(batch)) + tau * balance.log()
+            return {"kd": distillation(student(batch.pixels), teacher_logits, tau)}
 
-        epochs = (
-            settings.epochs if settings.compression_epochs is None else settings.compression_epochs
-        )
-        training = settings.replace(epochs=epochs, weight_decay=0)
+        training = settings.replace(weight_decay=0)
+        if settings.compression_epochs is not None:
+            training = training.replace(epochs=settings.compression_epochs)
         Trainer(self.engine, student, training, "compression").fit(loss, images)
         if settings.align_compressed:
             self._align(self.compressed_head, stage)
+
+    def _balance(self, images: ImageSet, beta: float) -> Tensor:
+        return class_balance(torch.tensor(images.labels).bincount(), beta).to(self.engine.device)
 
     def _align(self, head: LinearHead, stage: Stage) -> None:
         head.align(stage.known, self.settings.align_factor ** (stage.known / len(stage.new)))

@@ -39,7 +39,6 @@ class GDumb(NetMethod):
         """The share of batches in which each image gets a patch of another (Yun et al., 2019)."""
 
     needs = NetMethod.needs | {"stored-images"}
-    offers = frozenset()
     from_scratch: ClassVar[Mapping[str, Any]] = {
         **AS_PUBLISHED,
         "lr": 0.05,
@@ -53,19 +52,21 @@ class GDumb(NetMethod):
         self.memory = ImageMemory()
 
     def learn(self, stage: Stage) -> None:
-        rng, view = self.engine.rng("sampler"), stage.images.view
+        rng = self.engine.rng("sampler")
+        view = stage.images.view
         stream = self.memory.images(view) + stage.images.subset(rng.permutation(len(stage.images)))
         kept = greedily_balanced(stream.labels, self.settings.memory_size, rng)
         self.memory.replace(stream.subset(kept))
+        images = self.memory.images(view)
         self.restart()
-        self.start_rows(self.memory.images(view), known=0)
+        self.start_rows(images, known=0)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             targets = batch.extras.get("targets", batch.labels)
             return {"ce": F.cross_entropy(self.logits(batch.pixels), targets)}
 
         mix = self._cut_and_mix if self.settings.cutmix else None
-        self.trainer(stage).fit(loss, self.memory.images(view).augmented(), mix)
+        self.trainer(stage).fit(loss, images.augmented(), mix)
 
     def _cut_and_mix(self, batch: Batch) -> Batch:
         if torch.rand(()) >= self.settings.cutmix:

@@ -13,31 +13,28 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
-from cambium.methods.base.exemplar import ExemplarNet
-from cambium.methods.base.method import Inputs, Scores
+from cambium.methods.base.exemplar import ExemplarNetMethod
+from cambium.methods.base.method import Inputs, Offer, Scores
 from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation
 
 
 @register("icarl")
-class ICaRL(ExemplarNet):
+class ICaRL(ExemplarNetMethod):
     """Trains the whole net with exemplars, distilling from its former self."""
 
-    class Settings(ExemplarNet.Settings):
+    class Settings(ExemplarNetMethod.Settings):
         variant: Literal["pilot", "paper"] = "pilot"
         """`pilot`: softmax losses, and the head predicts. `paper`: sigmoids, and nearest means."""
         temperature: PositiveFloat = 2.0
         """Softens both sides of PILOT's distillation."""
 
+    offers = frozenset[Offer]({"online-scoring"})
     settings: Settings
 
-    @property
-    def starts_at_means(self) -> bool:
-        """Such rows give every class a large logit, which a softmax ignores and sigmoids do not."""
-        return super().starts_at_means and self.settings.variant != "paper"
-
     def learn(self, stage: Stage) -> None:
-        old, teacher = slice(stage.known), self.teacher() if stage.known else None
+        old = slice(stage.known)
+        teacher = self.teacher() if stage.known else None
         absent = ~torch.isin(torch.arange(stage.total), torch.tensor(stage.present))
         absent = absent.to(self.engine.device)
 
@@ -45,19 +42,25 @@ class ICaRL(ExemplarNet):
             logits = self.logits(batch.pixels)
             terms = {"ce": F.cross_entropy(logits, batch.labels)}
             if teacher:
-                taught = teacher(batch.pixels)[:, old]
-                terms["kd"] = distillation(logits[:, old], taught, self.settings.temperature)
+                teacher_logits = teacher(batch.pixels)[:, old]
+                terms["kd"] = distillation(
+                    logits[:, old], teacher_logits, self.settings.temperature
+                )
             return terms
 
         def sigmoids(batch: Batch) -> dict[str, Tensor]:
-            """Algorithm 3, as a mean over classes. A class that recurs is learnt as if new."""
+            """Return algorithm 3's loss, as a mean over classes. A recurring class is as new."""
             targets = F.one_hot(batch.labels, stage.total).float()
             if teacher:
                 targets = torch.where(absent, teacher(batch.pixels).sigmoid(), targets)
             return {"bce": F.binary_cross_entropy_with_logits(self.logits(batch.pixels), targets)}
 
-        loss = sigmoids if self.settings.variant == "paper" else softmaxes
-        self.trainer(stage).fit(loss, self.memory.with_stage(stage).augmented())
+        images = self.memory.with_stage(stage).augmented()
+        if self.settings.variant == "paper":
+            # Rows at the means give every class a large logit, which only a softmax ignores.
+            self.trainer(stage, start_rows=False).fit(sigmoids, images)
+        else:
+            self.trainer(stage).fit(softmaxes, images)
         self.memory.update(stage, self.encode)
 
     def forward(self, inputs: Inputs) -> Scores:

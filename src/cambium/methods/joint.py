@@ -18,7 +18,6 @@ class Joint(NetMethod):
         """Train once, in the last planned stage. Earlier stages are tested on the untrained net."""
 
     needs = NetMethod.needs | {"stored-images"}
-    offers = frozenset()
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

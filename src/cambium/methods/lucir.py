@@ -10,15 +10,14 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
-from cambium.methods.base.exemplar import ExemplarNet
+from cambium.methods.base.exemplar import ExemplarNetMethod
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.head_init import imprint
@@ -27,10 +26,10 @@ from cambium.parts.snapshots import frozen_copy
 
 
 @register("lucir")
-class LUCIR(ExemplarNet):
+class LUCIR(ExemplarNetMethod):
     """Keeps old classes' directions fixed, and the features turned as they were."""
 
-    class Settings(ExemplarNet.Settings):
+    class Settings(ExemplarNetMethod.Settings):
         memory_size: PositiveInt | None = None
         memory_per_class: PositiveInt | None = 20
         strength: NonNegativeFloat = 5.0
@@ -44,31 +43,26 @@ class LUCIR(ExemplarNet):
         imprint: bool = True
         """Start each later class's row at the mean of its features."""
 
-    offers = frozenset()
     from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "scale": 1.0}
     settings: Settings
     head: CosineHead
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
-        super().__init__(settings, engine)
+        super().__init__(settings, engine, CosineHead(engine.backbone.width, scale=settings.scale))
         self.net.drop_last_relu()
 
-    def new_head(self) -> CosineHead:
-        return CosineHead(self.engine.backbone.width, scale=self.settings.scale)
-
-    def start_rows(self, images: ImageSet, known: int) -> None:
-        """`head_start` decides the first stage's rows, and `imprint` the later ones."""
-        new = images.subset(images.labels >= known)
-        if not known:
-            super().start_rows(images, known)
-            with torch.no_grad():
-                self.head.scale.fill_(self.settings.scale)
-        elif self.settings.imprint and len(new):
-            imprint(self.head, self.encode(new), new.labels, old=range(known))
-
     def learn(self, stage: Stage) -> None:
-        settings, known = self.settings, stage.known
-        old_net, old_rows = frozen_copy(self.net), self.head.weight.detach()[:known].clone()
+        settings = self.settings
+        known = stage.known
+        new = stage.images.subset(stage.images.labels >= known)
+        # `head_start` decides the first stage's rows, and `imprint` decides the later ones.
+        if not known:
+            self.start_rows(new, known)
+            nn.init.constant_(self.head.scale, settings.scale)
+        elif settings.imprint and len(new):
+            imprint(self.head, self.encode(new), new.labels, old=range(known))
+        old_net = frozen_copy(self.net)
+        old_rows = self.head.weight.detach()[:known].clone()
         strength = settings.strength * math.sqrt(known / len(stage.present))
 
         def loss(batch: Batch) -> Named:
@@ -78,24 +72,23 @@ class LUCIR(ExemplarNet):
             if known:
                 turned = 1 - F.cosine_similarity(features, old_net(batch.pixels))
                 terms["features"] = strength * turned.mean()
-                terms["margin"] = (
-                    self._ranking(cosines, batch, known) * batch.extras["old"]
-                ).mean()
+                margins = self._margin_ranking(cosines, batch.labels, known)
+                terms["margin"] = (margins * batch.extras["old"]).mean()
             return terms
 
         def weigh_old_images(batch: Batch) -> Batch:
-            """So that the margin's term is a mean over them alone."""
+            """Weigh the images so that the margin's term is a mean over the old ones alone."""
             old = batch.labels < known
             return batch.with_extras(old=old * len(batch) / old.sum().clamp(min=1))
 
         with keeping_rows(self.head, torch.arange(known)):
             images = self.memory.with_stage(stage).augmented()
-            self.trainer(stage).fit(loss, images, weigh_old_images)
+            self.trainer(stage, start_rows=False).fit(loss, images, weigh_old_images)
         self.memory.update(stage, self.encode)
 
-    def _ranking(self, cosines: Tensor, batch: Batch, known: int) -> Tensor:
-        """Equation 8, for each image."""
+    def _margin_ranking(self, cosines: Tensor, labels: Tensor, known: int) -> Tensor:
+        """Return the loss of equation 8 for each image."""
         new = cosines[:, known:]
         rivals = new.topk(min(self.settings.rivals, new.shape[1])).values
-        own = cosines.gather(1, batch.labels[:, None])
-        return (self.settings.margin - own + rivals).relu().sum(1)
+        true = cosines.gather(1, labels[:, None])
+        return (self.settings.margin - true + rivals).relu().sum(1)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
-from cambium.engine.loss_output import Loss, Named
+from cambium.engine.loss_output import Named
 from cambium.methods.base.finetune import NetMethod, Softmax
+from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation_by_head
 
@@ -29,27 +30,32 @@ class LwF(NetMethod):
         by_stage_count: bool = False
         """Weigh the two terms 1/t and (1 - 1/t) τ² in stage t, as van de Ven and Tolias do."""
 
+    offers = frozenset[Offer]({"online-scoring"})
     forgets = True  # no image ever sets an old class against a new one
     settings: Settings
 
     def learn(self, stage: Stage) -> None:
-        loss = self.taught_loss(stage) if stage.known else self.plain_loss
-        self.trainer(stage).fit(loss, stage.images.augmented())
-
-    def taught_loss(self, stage: Stage) -> Loss:
-        teacher = self.teacher()
+        teacher = self.teacher() if stage.known else None
 
         def loss(batch: Batch) -> Named:
-            return self.terms(stage, self.logits(batch.pixels), teacher(batch.pixels), batch.labels)
+            logits = self.logits(batch.pixels)
+            ce = self.cross_entropy(logits, batch.labels)
+            if teacher is None:
+                return {"ce": ce}
+            return lwf_terms(self.settings, self.totals[:-1], ce, logits, teacher(batch.pixels))
 
-        return loss
+        self.trainer(stage).fit(loss, stage.images.augmented())
 
-    def terms(self, stage: Stage, logits: Tensor, taught: Tensor, labels: Tensor) -> Named:
-        settings = self.settings
-        heads = sorted(set(self.totals[:-1])) if settings.per_head else [stage.known]
-        ce = self.cross_entropy(logits, labels)
-        kd = settings.strength * distillation_by_head(logits, taught, heads, settings.temperature)
-        if settings.by_stage_count:
-            share = 1 / (stage.index + 1)
-            ce, kd = share * ce, (1 - share) * settings.temperature**2 / len(heads) * kd
-        return {"ce": ce, "kd": kd}
+
+def lwf_terms(
+    settings: LwF.Settings, totals: list[int], ce: Tensor, logits: Tensor, teacher_logits: Tensor
+) -> Named:
+    """Weigh the cross-entropy and the distillation. `totals` ends each earlier stage's classes."""
+    heads = sorted(set(totals)) if settings.per_head else totals[-1:]
+    kd = distillation_by_head(logits, teacher_logits, heads, settings.temperature)
+    kd = settings.strength * kd
+    if settings.by_stage_count:
+        share = 1 / (len(totals) + 1)
+        ce = share * ce
+        kd = (1 - share) * settings.temperature**2 / len(heads) * kd
+    return {"ce": ce, "kd": kd}

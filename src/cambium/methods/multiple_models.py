@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
@@ -22,6 +23,8 @@ from cambium.parts.losses import local_cross_entropy
 
 
 class Expert(nn.Module):
+    """The net and the head of one stage."""
+
     absent: Tensor
     """True for the classes that its stage did not have."""
 
@@ -60,7 +63,8 @@ class MultipleModels(Method):
         self.experts.requires_grad_(False).append(Expert(self.engine, layout.total))
 
     def learn(self, stage: Stage) -> None:
-        expert, present = self.experts[-1], stage.present
+        expert = self.experts[-1]
+        present = stage.present
         expert.absent[present] = False
         self.settings.start_rows(expert.head, stage.images, 0, self.engine.features)
 
@@ -75,12 +79,11 @@ class MultipleModels(Method):
         return {f"stage {index}": expert.net for index, expert in enumerate(self.experts)}
 
     def forward(self, inputs: Inputs) -> Scores:
-        total, answers = len(self.experts[-1].absent), []
+        total = len(self.experts[-1].absent)
+        answers = []
         for expert, features in zip(self.experts, inputs.values(), strict=True):
             scores = expert.head(features).masked_fill(expert.absent, -torch.inf)
             if self.settings.compare == "probabilities":
                 scores = scores.log_softmax(1)
-            answers.append(
-                nn.functional.pad(scores, (0, total - scores.shape[1]), value=-torch.inf)
-            )
+            answers.append(F.pad(scores, (0, total - scores.shape[1]), value=-torch.inf))
         return {"head": torch.stack(answers).amax(0)}

@@ -13,19 +13,21 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
+from cambium.engine.core import Engine
 from cambium.engine.optimising import Training
 from cambium.methods.base.registry import register
+from cambium.methods.base.replay import ReplayMethod
 from cambium.methods.base.tuning import AS_PUBLISHED
-from cambium.methods.der_dark import DarkReplayPlusPlus
+from cambium.methods.der_dark import DERPlusPlus, dark_replay_step, renew_stored_logits
 from cambium.parts.bias_correction import CorrectedHead, fit_bias_correction
 from cambium.parts.memory import Policy
 
 
 @register("real-deel")
-class RealDEEL(DarkReplayPlusPlus):
+class RealDEEL(ReplayMethod):
     """Dark replay that ends a stage when the replay stops improving, and calibrates at the end."""
 
-    class Settings(DarkReplayPlusPlus.Settings):
+    class Settings(DERPlusPlus.Settings):
         epochs: NonNegativeInt = 7
         weight_decay: NonNegativeFloat = 1e-6
         memory_size: PositiveInt = 6000
@@ -39,7 +41,7 @@ class RealDEEL(DarkReplayPlusPlus):
         calibration_lr: PositiveFloat = 0.1
         """Adam's rate in them."""
 
-    needs = DarkReplayPlusPlus.needs | {"boundaries", "plan"}
+    needs = ReplayMethod.needs | {"boundaries", "plan"}
     from_scratch: ClassVar[Mapping[str, Any]] = {
         **AS_PUBLISHED,
         "lr": 3.4e-4,
@@ -51,27 +53,34 @@ class RealDEEL(DarkReplayPlusPlus):
     settings: Settings
     head: CorrectedHead
 
-    def new_head(self) -> CorrectedHead:
-        return CorrectedHead(self.engine.backbone.width)
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine, CorrectedHead(engine.backbone.width))
 
     def learn(self, stage: Stage) -> None:
-        settings, self.updates = self.settings, self.trainer(stage, "stream")
-        smoothed, least, waited = 0.0, math.inf, 0
-        for batch in self.updates.batches(stage.images):
-            if (dark := self.update(batch).get("dark")) is None or not stage.index:
+        renew_stored_logits(self, self.start_stage(stage))
+        share = self.settings.smoothing
+        smoothed = 0.0
+        least = math.inf
+        waited = 0
+        for batch in self.trainer.batches(stage.images):
+            dark = dark_replay_step(self, self.settings, batch).get("dark")
+            if dark is None or not stage.index:
                 continue
-            share = settings.smoothing
             smoothed = share * float(dark) + (1 - share) * (smoothed or float(dark))
-            if self.updates.epoch:
-                least, waited = min(least, smoothed), 0 if smoothed < least else waited + 1
-                if waited > settings.patience:
+            if self.trainer.epoch:
+                waited = 0 if smoothed < least else waited + 1
+                least = min(least, smoothed)
+                if waited > self.settings.patience:
                     break
         if stage.plan and stage.index + 1 == stage.plan.stages and len(self.memory):
             self._calibrate()
 
+    def observe(self, batch: Batch) -> None:
+        dark_replay_step(self, self.settings, batch)
+
     def _calibrate(self) -> None:
-        """The net is frozen, so each stored image goes through it once."""
-        settings, device = self.settings, self.engine.device
+        """Fit each class's scale and shift. Each stored image goes through the net only once."""
+        settings = self.settings
         labels = self.memory.tensors["labels"][: len(self.memory)]
         training = Training(
             epochs=settings.calibration_epochs,
@@ -79,5 +88,5 @@ class RealDEEL(DarkReplayPlusPlus):
             optimizer="adam",
             lr=settings.calibration_lr,
         )
-        batch = Batch(self.stored_logits(), labels.to(device))
+        batch = Batch(self.memory_logits(), labels.to(self.engine.device))
         fit_bias_correction(self.engine, self.head, batch, training, "calibrate", per_class=True)

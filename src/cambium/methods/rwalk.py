@@ -36,27 +36,28 @@ class RWalk(PenaltyMethod):
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.fisher, self.scores, self.memory = NamedTensors(), NamedTensors(), None
+        self.fisher = NamedTensors()
+        self.scores = NamedTensors()
+        self.memory: Exemplars | None = None
         if settings.memory_per_class:
             self.memory = Exemplars(Budget(memory_per_class=settings.memory_per_class))
             self.needs |= {"stored-images"}
 
     def learn(self, stage: Stage) -> None:
-        settings, weights = self.settings, self.weights
+        settings = self.settings
+        weights = self.weights
         images = stage.images if self.memory is None else self.memory.with_stage(stage)
         fisher = {name: self.fisher.like(name, weight) for name, weight in weights.items()}
-        path, gained = (
-            PathIntegral(weights),
-            {name: torch.zeros_like(w) for name, w in weights.items()},
-        )
+        path = PathIntegral(weights)
+        gained = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
         def score_the_path() -> None:
             for name, gain, distance in path.finish():
                 gained[name] += gain / (fisher[name] * distance.square() / 2 + settings.damping)
 
-        for count, step in enumerate(self.steps(stage, images, settings.strength), 1):
-            for name, found in self.importances(self.likelihoods, iter([step.batch])).items():
-                fisher[name].lerp_(found, settings.recency)
+        for count, step in enumerate(self.penalised_steps(stage, images, settings.strength), 1):
+            for name, newest in self.fisher_information([step.batch], "true").items():
+                fisher[name].lerp_(newest, settings.recency)
             path.extend(step.gradients.tensors)
             if count % settings.interval == 0:
                 score_the_path()
@@ -72,5 +73,6 @@ class RWalk(PenaltyMethod):
 
 
 def _up_to_one(tensors: Named) -> Named:
+    """Scale all tensors by one factor, so that their largest entry is 1."""
     largest = torch.stack([tensor.max() for tensor in tensors.values()]).max()
     return {name: tensor / largest.clamp(min=1e-30) for name, tensor in tensors.items()}

@@ -23,13 +23,13 @@ class SynapticIntelligence(PenaltyMethod):
     settings: Settings
 
     def learn(self, stage: Stage) -> None:
-        path, damping = PathIntegral(self.weights), self.settings.damping
+        path = PathIntegral(self.weights)
         with self.sparing_other_heads(stage):
-            for step in self.steps(stage, stage.images, self.settings.strength):
+            for step in self.penalised_steps(stage, stage.images, self.settings.strength):
                 path.extend(step.gradients.tensors)
         # Equation 5. A negative importance would leave the loss without a lower bound.
         importance = {
-            name: gain.clamp(min=0) / (distance.square() + damping)
+            name: gain.clamp(min=0) / (distance.square() + self.settings.damping)
             for name, gain, distance in path.finish()
         }
         self.anchor.move(self.weights, importance)

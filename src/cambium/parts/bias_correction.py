@@ -33,8 +33,8 @@ def fit_bias_correction(
     logits: Batch,
     training: Training,
     phase: str,
-    *,
     start: int = 0,
+    *,
     per_class: bool = False,
     shift_decay: float | None = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""What the methods share that mix each batch of a stream with batches from a reservoir."""
+"""The base class of the methods that mix each batch of a stream with batches from a reservoir."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -9,22 +9,32 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from cambium.data.augmenting import augment
 from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.data.transfers import to_device
+from cambium.data.view import View
+from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Loss, Named
+from cambium.engine.optimising import Optimiser
+from cambium.engine.step import Gradients
 from cambium.engine.trainer import Trainer
-from cambium.methods.base.finetune import NetMethod
-from cambium.methods.base.method import Need, StreamMethod
+from cambium.methods.base.finetune import NetMethod, current_logits
+from cambium.methods.base.method import Inputs, Need, Scores, StreamMethod
 from cambium.methods.base.tuning import AS_PUBLISHED
-from cambium.parts.head_init import ImprintableHead, imprint
+from cambium.nets import kernels
+from cambium.parts.head_init import imprint
+from cambium.parts.heads import LinearHead
 from cambium.parts.memory import Policy, Reservoir
 
 
-class ReplayMethod(NetMethod, StreamMethod):
-    """The memory holds the clean view's bytes. Stream and replay are augmented from those."""
+class ReplayMethod(StreamMethod):
+    """A stream method with a net, a linear head and a reservoir. A subclass implements `observe`.
+
+    The memory holds the clean view's bytes. Stream and replay are both augmented from those.
+    """
 
     class Settings(NetMethod.Settings, StreamMethod.Settings):
         epochs: NonNegativeInt = 1
@@ -42,81 +52,94 @@ class ReplayMethod(NetMethod, StreamMethod):
     from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.03, "momentum": 0}
     settings: Settings
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine, head: LinearHead | None = None) -> None:
         super().__init__(settings, engine)
+        self.net = engine.backbone.trainable_copy()
+        self.head = head or LinearHead(engine.backbone.width)
+        self.optimiser = Optimiser(settings)
         self.memory = Reservoir(settings.memory_size, settings.memory)
-        self.updates = Trainer(engine, self, settings, "stream", self.optimiser)
+        self.trainer = Trainer(engine, self, settings, "stream", self.optimiser)
+        self.classes_seen = 0
         self._unstarted: set[int] = set()  # the classes whose rows still wait for their means
         # Loading grows the head again, but the saved rows have all been started.
         self.register_load_state_dict_post_hook(_forget_unstarted)  # type: ignore[no-untyped-call]
 
     def grow(self, layout: Layout) -> None:
-        super().grow(layout)
-        if self.settings.head_start == "means" and isinstance(self.head, ImprintableHead):
+        self.head.grow(self.settings.head_size(layout))
+        self.classes_seen = layout.total
+        if self.settings.head_start == "means":
             self._unstarted.update(layout.new)
 
-    def start_rows(self, images: ImageSet, known: int) -> None:
-        super().start_rows(images, known)
-        new = [label for label in images.present if label >= known]
-        if self.starts_at_means and new:
-            self.rows_started(new)
+    def learn(self, stage: Stage) -> None:
+        self.start_stage(stage)
+        for batch in self.trainer.batches(stage.images):
+            self.observe(batch)
 
-    def start_rows_from(self, batch: Batch) -> None:
-        """Start the rows of classes that the stream shows for the first time, from this batch."""
+    def start_stage(self, stage: Stage) -> list[int]:
+        """Make a whole stage's trainer, start its new classes' rows, and return those classes."""
+        training = self.settings.at(stage.index)
+        self.trainer = Trainer(self.engine, self, training, "stream", self.optimiser)
+        if not self.settings.starts_at_means(self.engine):
+            return []
+        self.settings.start_rows(self.head, stage.images, stage.known, self.encode)
+        classes = [label for label in stage.present if label >= stage.known]
+        self._unstarted.difference_update(classes)
+        return classes
+
+    def start_rows(self, batch: Batch) -> list[int]:
+        """Start the rows of the classes that this batch is the first to show, and return them."""
         if not self._unstarted:
-            return
+            return []
         labels = batch.labels.cpu().numpy()
         new = np.flatnonzero(np.isin(labels, list(self._unstarted)))
         if not len(new):
-            return
+            return []
         features = torch.cat([*self.engine.map_micro_batches(self.net, batch.pixels[new])])
-        started = [label for label in range(self.totals[-1]) if label not in self._unstarted]
+        started = [label for label in range(self.classes_seen) if label not in self._unstarted]
         imprint(self.head, features, labels[new], old=started)
-        self.rows_started(np.unique(labels[new]).tolist())
-
-    def rows_started(self, classes: list[int]) -> None:
-        """Note that the rows of these classes have been set to their means."""
+        classes = np.unique(labels[new]).tolist()
         self._unstarted.difference_update(classes)
-
-    def learn(self, stage: Stage) -> None:
-        self.updates = self.trainer(stage, "stream")
-        for batch in self.updates.batches(stage.images):
-            self.observe(batch)
+        return classes
 
     def rng(self) -> np.random.Generator:
-        """The draws for the next batch."""
+        """Return the generator for the next batch."""
         return self.engine.rng_at(self.memory.offered, "replay")
 
     def recall(self, rng: np.random.Generator) -> list[Named]:
-        """A batch from the memory, unless that is empty."""
-        size = self.settings.replay_size or self.settings.batch_size
+        """Draw one batch from the memory, or none if it is empty."""
         if not len(self.memory):
             return []
-        found = self.memory.sample(size, rng)
-        return [{name: to_device(values, self.engine.device) for name, values in found.items()}]
+        items = self.memory.sample(self.settings.replay_size or self.settings.batch_size, rng)
+        return [{name: to_device(values, self.engine.device) for name, values in items.items()}]
 
-    def joined(self, batch: Batch, recalled: list[Named], rng: np.random.Generator) -> Batch:
-        """All in one batch, for one pass through the net.
+    def join(
+        self, batch: Batch, recalled: list[Named], rng: np.random.Generator, view: View
+    ) -> Batch:
+        """Join the stream's batch and the recalled ones, augmented under `view`, for one pass.
 
         `(values * extras["parts"][:, k]).mean()` is the mean over part k; the stream's is part 0.
         """
-        parts = [self.items(batch), *recalled]
+        parts = [_as_items(batch), *recalled]
         pixels, labels = (torch.cat([part[key] for part in parts]) for key in ("pixels", "labels"))
         weights = _part_weights(tuple(part["labels"].shape[0] for part in parts), pixels.device)
-        return Batch(self.augmented(pixels, rng), labels, extras={"parts": weights})
+        return Batch(view.normalise(augment(pixels, view, rng)), labels, extras={"parts": weights})
 
-    def augmented(self, decoded: Tensor, rng: np.random.Generator) -> Tensor:
-        """The net's input in training, from the bytes of the clean view."""
-        return self.engine.augmented(decoded, rng)
+    def step(self, loss: Loss, batch: Batch) -> Gradients:
+        """Make one update, and return its gradients with the loss's terms and outputs."""
+        gradients = self.trainer.gradients(loss, batch)
+        self.trainer.apply(gradients)
+        return gradients
 
-    def items(self, batch: Batch) -> Named:
-        """The batch as the memory holds it."""
-        if batch.decoded is None:
-            raise ValueError("A stream's batch must be under the clean view.")
-        return {"pixels": batch.decoded, "labels": batch.labels}
+    def remember(self, batch: Batch, rng: np.random.Generator, **extras: Tensor) -> None:
+        """Offer the stream's batch to the memory, with further tensors for each image."""
+        self.memory.offer(rng, **_as_items(batch), **extras)
 
-    def stored_logits(self) -> Tensor:
-        """The logits that the net now gives each image in the memory, in the memory's order."""
+    def logits(self, pixels: Tensor) -> Tensor:
+        """Run the net and the head."""
+        return self.head(self.net(pixels))
+
+    def memory_logits(self) -> Tensor:
+        """Return the logits that the net now gives each stored image, in the memory's order."""
         pixels = self.memory.tensors["pixels"][: len(self.memory)]
         logits = []
         for part in pixels.split(self.settings.batch_size):
@@ -124,11 +147,32 @@ class ReplayMethod(NetMethod, StreamMethod):
             logits.append(self.scores_now(normalised)["head"])
         return torch.cat(logits)
 
-    def step(self, loss: Loss, batch: Batch) -> Named:
-        """One update. Returns the loss's terms and outputs."""
-        gradients = self.updates.gradients(loss, batch)
-        self.updates.apply(gradients)
-        return gradients.terms | gradients.outputs
+    def encoders(self) -> Mapping[str, EncoderSpec]:
+        return {"features": self.net}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        return {"head": self.head(inputs["features"])[:, : self.classes_seen]}
+
+    def scores_now(self, pixels: Tensor) -> Scores:
+        """Score a batch in the middle of a stream."""
+        with torch.no_grad(), kernels.computing_in(self.engine.hardware.dtype):
+            return {"head": self.logits(pixels)[:, : self.classes_seen]}
+
+    @property
+    def output_count(self) -> int:
+        """The number of the head's rows, planned classes included."""
+        return len(self.head.weight)
+
+    def outputs(self, images: ImageSet) -> Tensor:
+        """Return the logits of all the head's rows, on the CPU."""
+        return current_logits(self.engine, self.net, self.head, images)
+
+
+def _as_items(batch: Batch) -> Named:
+    """Return the batch as the memory holds it."""
+    if batch.decoded is None:
+        raise ValueError("A stream's batch must be under the clean view.")
+    return {"pixels": batch.decoded, "labels": batch.labels}
 
 
 def _forget_unstarted(method: ReplayMethod, incompatible_keys: object) -> None:

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from cambium.data.images import ImageSet
 from cambium.data.stage import Stage
+from cambium.engine.core import Engine
 from cambium.errors import UnsuitableError
 from cambium.parts.exemplars import Encode
 from cambium.parts.head_init import ImprintableHead, first_of_each_class, imprint
@@ -32,13 +33,20 @@ class Tuning(Settings):
     @model_validator(mode="before")
     @classmethod
     def _keep_given_numbers(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """A batch size or a number of epochs that the user gives is not scaled, unless they ask."""
+        """Leave a batch size or a number of epochs that the user gives unscaled, unless asked."""
         unscaled = {}
         if "batch_size" in values:
             unscaled["scale_batch_size"] = False
         if any(name.endswith("epochs") for name in values):
             unscaled["scale_epochs"] = False
         return unscaled | values
+
+    def starts_at_means(self, engine: Engine) -> bool:
+        """Tell whether new rows may start at their means before a whole stage is trained.
+
+        They may not while a benchmark scores online, where no label may be used before its batch.
+        """
+        return self.head_start == "means" and not engine.is_scored_online
 
     def start_rows(
         self, head: ImprintableHead, images: ImageSet, known: int, encode: Encode
