@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import cambium
-from cambium.parts.low_rank import LowRankUpdates
+from cambium.parts.lora import LoRA
 
 STAGES = [digits(labels, slice(5)) for labels in ([0, 1], [2, 3, 4], [5, 6])]
 TEST = digits(range(7), slice(5, 7))
@@ -277,7 +277,7 @@ def test_e2_lora_keeps_its_stages_in_orthogonal_directions_that_add_up_to_its_we
 def test_low_rank_updates_equal_changed_weights():
     backbone, pixels = small_model().engine.backbone, torch.randn(2, 3, 64, 64)
     updates, folded = (
-        LowRankUpdates(backbone, ["q", "kv", "fc2"], 2, 0.5),
+        LoRA(backbone, ["q", "kv", "fc2"], 2, 0.5),
         copy.deepcopy(backbone.net),
     )
     updates.grow()

@@ -27,7 +27,7 @@ def test_one_more_file_among_the_methods_is_all_that_a_new_one_takes(cli, tmp_pa
     source = Path(methods.__path__[0], "simplecil.py").read_text("utf-8")
     (tmp_path / "newcomer.py").write_text(source.replace('"simplecil"', '"another"'), "utf-8")
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
-    monkeypatch.setattr(registry, "_import_own", registry._import_own.__wrapped__)
+    monkeypatch.setattr(registry, "_import_built_in", registry._import_built_in.__wrapped__)
     assert "scale = 20.0" in cli("methods", "another")[1]
     check_method("another", backbone="scratch:mlp-64", image_size=8)
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from cambium.heads.ridge import RIDGES, RandomFeatures, RidgeSums, best_ridge
-from cambium.parts.energies import Complement, EnergyComponents, FullRank
-from cambium.parts.gaussians import ClassGaussians
+from cambium.methods.e2_lora import ComplementUpdate, EnergyComponents, FullRankUpdate
+from cambium.parts.alignment import ClassGaussians
 
 
 def clusters(count, width, seed=0, classes=3):
@@ -69,7 +69,7 @@ def test_draws_have_the_classes_moments(spread):
 def test_a_mean_follows_the_features_near_it():
     classes = ClassGaussians(1)
     classes.add(torch.tensor([[0.0], [10.0]]), np.array([0, 1]), 0)
-    classes.follow(torch.tensor([[1.0], [12.0]]), torch.tensor([[4.0], [11.0]]), radius=2)
+    classes.compensate_drift(torch.tensor([[1.0], [12.0]]), torch.tensor([[4.0], [11.0]]), radius=2)
     weights = np.exp(-np.array([[1, 144], [81, 4]]) / 8) + 1e-5
     np.testing.assert_allclose(
         classes.means[:, 0], [0, 10] + weights @ [3, -1] / weights.sum(1), 1e-5
@@ -106,7 +106,7 @@ def descend(parameters, gradients):
 def test_the_small_forms_of_an_update_train_as_its_two_full_factors_do(first):
     target, basis = torch.randn(9, 4), torch.linalg.qr(torch.randn(9, 9)).Q
     torch.manual_seed(1)
-    small = FullRank(9, 4) if first else Complement(basis[:, :3].T.contiguous(), 4)
+    small = FullRankUpdate(9, 4) if first else ComplementUpdate(basis[:, :3].T.contiguous(), 4)
     torch.manual_seed(1)
     down = nn.Parameter(torch.empty(9, 4).uniform_(-0.5, 0.5) if first else torch.zeros(6, 4))
     up = nn.Parameter(torch.zeros(9, 9)) if first else basis[:, 3:]

@@ -10,12 +10,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from cambium.parts import losses
-from cambium.parts.adaptations import Adapter, ScaleShift
-from cambium.parts.components import Components
+from cambium.parts.adapters import Adapter, ScaleShift
 from cambium.parts.exemplars import class_centres, herd
 from cambium.parts.head_init import transport_rows
 from cambium.parts.heads import CosineHead, LinearHead
-from cambium.parts.prompts import PromptPool, vote
+from cambium.parts.prompts import PromptComponents, PromptPool, majority_vote
 
 
 def unit(x):
@@ -99,7 +98,7 @@ def test_an_adapter_starts_at_zero_and_scale_shift_is_affine():
 
 
 def test_the_vote_takes_the_most_named_indices():
-    assert vote(torch.tensor([[4, 1], [4, 2], [2, 7]])).tolist() == [[2, 4]] * 3
+    assert majority_vote(torch.tensor([[4, 1], [4, 2], [2, 7]])).tolist() == [[2, 4]] * 3
 
 
 def test_a_pool_chooses_by_cosine_and_sums_the_pull_over_choices():
@@ -114,7 +113,7 @@ def test_a_pool_chooses_by_cosine_and_sums_the_pull_over_choices():
 
 
 def test_components_start_orthonormal_and_only_the_newest_train():
-    components = Components(sets=2, width=16)
+    components = PromptComponents(sets=2, width=16)
     components.grow(3)
     components.grow(2)
     assert_close(components() @ components().mT, torch.eye(5).expand(2, 5, 5))

@@ -1,13 +1,13 @@
 """What every head implements, and the further abilities that it shows by having their methods."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+from typing import ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cambium import settings
+from cambium.settings import Settings as BaseSettings
 
 
 class Head(nn.Module, ABC):
@@ -35,7 +35,7 @@ class Head(nn.Module, ABC):
         ```
     """
 
-    class Settings(settings.Settings):
+    class Settings(BaseSettings):
         """The head's hyperparameters."""
 
     learns_from_streams: ClassVar[bool] = False
@@ -45,7 +45,7 @@ class Head(nn.Module, ABC):
 
     _placement: Tensor
 
-    def __init__(self, width: int, settings: Any) -> None:
+    def __init__(self, width: int, settings: BaseSettings) -> None:
         super().__init__()
         self.width = width
         self.settings = settings

@@ -6,7 +6,7 @@ head. Each is taken relative to what the new classes' own photos have, so neithe
 and the scale of the logits does not matter.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 from pydantic import NonNegativeFloat
@@ -40,7 +40,7 @@ class GraftHead(StatisticsHead):
     feature_dtype = torch.float16
     settings: Settings
 
-    def __init__(self, width: int, settings: Any) -> None:
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         self.trained = VariableState(
             weight=torch.zeros(0, width),
@@ -88,12 +88,13 @@ class GraftHead(StatisticsHead):
         if not old.any():
             return head
         rows = F.normalize(weight[old] - weight[old].mean(0))  # softmax ignores what all share
-        own = _own_cosine(head["means"][new], counts[new], variance)
+        same = _own_cosine(head["means"][new], counts[new], variance)
         apart = (means[seen] - means[seen].mean()).float() @ matrix
-        other = _other_cosine(apart, variance) if len(apart) > 1 else LONE_RATIO * own
+        other = _other_cosine(apart, variance) if len(apart) > 1 else LONE_RATIO * same
         usual = _usual_cosine(centred[new], self.statistics.covariance, rows)
-        s = self.settings
-        bar = s.own_weight * own + s.other_weight * other - s.row_weight * usual
+        settings = self.settings
+        bar = settings.own_weight * same + settings.other_weight * other
+        bar -= settings.row_weight * usual
         return head | {
             "rows": rows,
             "bar": torch.tensor(-torch.inf if counts[old].min() >= ENOUGH_PHOTOS else bar),
@@ -121,7 +122,7 @@ class GraftHead(StatisticsHead):
 
 
 def _only(classes: Tensor) -> Tensor:
-    """Added to scores, it leaves these classes and rules out the others."""
+    """Return what to add to scores to rule out all but these classes."""
     return torch.where(classes, 0, -torch.inf)
 
 
@@ -138,7 +139,7 @@ def _own_cosine(means: Tensor, counts: Tensor, variance: float) -> float:
 
 
 def _other_cosine(means: Tensor, variance: float) -> float:
-    """Between photos of two classes: what all images have in common in this net."""
+    """Return the usual cosine between photos of two classes: what all images have in common."""
     squared = means.square().sum(1)
     products = (means.sum(0).square().sum() - squared.sum()) / (len(means) * (len(means) - 1))
     return float(products / (squared.mean() + variance).clamp(min=1e-12))

@@ -5,7 +5,7 @@ on AMD processors it factorises twice as fast as torch's.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -43,8 +43,10 @@ class RandomFeatures(nn.Module):
         uniform: bool = False,
     ) -> None:
         super().__init__()
-        self.width, self.activation = width or inputs, activation
-        matrix, bound = torch.empty(width or 0, inputs), inputs**-0.5
+        self.width = width or inputs
+        self.activation = activation
+        matrix = torch.empty(width or 0, inputs)
+        bound = inputs**-0.5
         self.register_buffer(
             "matrix", matrix.uniform_(-bound, bound) if uniform else matrix.normal_()
         )
@@ -55,7 +57,7 @@ class RandomFeatures(nn.Module):
         return self.activation(onednn.product(features, self.matrix.T))
 
     def in_blocks(self, features: Tensor) -> Iterator[Tensor]:
-        """Consecutive rows, on the device of `features`."""
+        """Yield h for consecutive blocks of rows, on the device of `features`."""
         for block in features.split(max(1, BLOCK_VALUES // self.width)):
             yield self(block.to(self.matrix.device)).to(features.device)
 
@@ -75,8 +77,9 @@ class RandomFeatureHead(Head):
 
     weight: Tensor
     """(random features, classes)"""
+    settings: Settings
 
-    def __init__(self, width: int, settings: Any, uniform: bool = False) -> None:
+    def __init__(self, width: int, settings: Settings, uniform: bool = False) -> None:
         super().__init__(width, settings)
         self.projection = RandomFeatures(width, settings.width, uniform=uniform)
 
@@ -133,12 +136,12 @@ def best_ridge(h: Tensor, labels: np.ndarray, fitted: int) -> float:
     right = targets[:fitted] if dual else fit.T @ targets[:fitted]
     errors, before = [], torch.zeros_like(right)
     for ridge in RIDGES:
-        found = _solve(square, ridge, right)
-        weight = fit.T @ found if dual else found
+        solution = _solve(square, ridge, right)
+        weight = fit.T @ solution if dual else solution
         errors.append(float(F.mse_loss(held @ weight, targets[fitted:])))
-        if (found - before).norm() <= CONVERGED * found.norm():
+        if (solution - before).norm() <= CONVERGED * solution.norm():
             break
-        before = found
+        before = solution
     return float(RIDGES[np.argmin(errors)])
 
 

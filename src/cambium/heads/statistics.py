@@ -4,7 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from cambium.engine.state import VariableState
 from cambium.heads.base import Head
 from cambium.nets import onednn
+from cambium.settings import Settings
 
 BLOCK_ROWS = 4096  # converted to float64 at a time
 NUMPY_ROWS = 2048
@@ -133,6 +134,10 @@ class StatisticsHead(Head):
     Sums can be added and subtracted, so it merges, removes, cross-validates and learns from
     streams. A subclass implements `derive` and `forward`.
 
+    Args:
+        width: The length of a feature.
+        settings: The method's settings, which include the head's own `Settings`.
+
     Example:
         ```python
         class EuclideanHead(cambium.StatisticsHead):
@@ -150,7 +155,7 @@ class StatisticsHead(Head):
     needs_covariance: ClassVar[bool] = True
     """Whether `statistics.covariance` is kept, beside `statistics.means` and `counts`."""
 
-    def __init__(self, width: int, settings: Any) -> None:
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         self.statistics = ClassStatistics(width, self.needs_covariance)
         self._derived: tuple[int, dict[str, Tensor]] = (-1, {})

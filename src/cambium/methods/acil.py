@@ -5,7 +5,7 @@ Memorization and Privacy Protection", NeurIPS 2022. The authors update the inver
 summing, and solving once a stage, gives the same weights.
 """
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from cambium.errors import UnsuitableError
 from cambium.heads.ridge import RandomFeatureHead, RidgeSums, Width
 from cambium.methods.base.frozen import AdaptedMethod
 from cambium.methods.base.registry import register
-from cambium.parts.first_stage import Kind
+from cambium.parts.first_stage import AdaptationKind
 
 
 class ACILHead(RandomFeatureHead):
@@ -27,7 +27,9 @@ class ACILHead(RandomFeatureHead):
         ridge: PositiveFloat = 0.1
         """λ, the penalty on the weights."""
 
-    def __init__(self, width: int, settings: Any) -> None:
+    settings: Settings
+
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings, uniform=True)
         self.sums = RidgeSums(self.projection.width)
 
@@ -63,6 +65,6 @@ class ACIL(AdaptedMethod):
     """Ridge regression on random features of a frozen backbone, with a fixed penalty."""
 
     class Settings(ACILHead.Settings, AdaptedMethod.Settings):
-        adaptation: Kind = "none"
+        adaptation: AdaptationKind = "none"
 
     head_class = ACILHead

@@ -18,7 +18,7 @@ from cambium.heads.ridge import RandomFeatures, RidgeSums, Width
 from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base.frozen import AdaptedMethod
 from cambium.methods.base.registry import register
-from cambium.parts.first_stage import Kind, TuningHead
+from cambium.parts.first_stage import AdaptationKind, TuningHead
 
 JITTER = 1e-4  # on the diagonal of the covariance
 
@@ -40,15 +40,15 @@ class AnaCPHead(Head):
     """(heads, width, classes): from random features to the shares of each class's target."""
     targets: Tensor
     weight: Tensor
+    settings: Settings
 
-    def __init__(self, width: int, settings: Any) -> None:
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         self.statistics = ClassStatistics(self.width, pooled=True)
-        lifts = [
-            RandomFeatures(self.width, settings.width, F.gelu) for _ in range(settings.heads + 1)
-        ]
-        self.projection = lifts[0]
-        self.lifts: Any = nn.ModuleList(lifts[1:])
+        self.projection = RandomFeatures(width, settings.width, F.gelu)
+        lifts = (RandomFeatures(width, settings.width, F.gelu) for _ in range(settings.heads))
+        self.lifts: Any = nn.ModuleList(lifts)
+        """Each projection's random features. `projection` has the classifier's."""
         self.sums: Any = nn.ModuleList(RidgeSums(settings.width) for _ in self.lifts)
 
     def grow(self, classes: int) -> None:
@@ -60,10 +60,12 @@ class AnaCPHead(Head):
         self.register_buffer("weight", torch.zeros(width, classes))
 
     def add(self, features: Tensor, labels: np.ndarray) -> None:
-        settings, unit = self.settings, F.normalize(features)
+        settings = self.settings
+        unit = F.normalize(features)
         self.statistics.add(unit, labels)
         variances, axes = torch.linalg.eigh(self.statistics.covariance)
-        deviations, means = (variances + JITTER).sqrt(), self.statistics.means
+        deviations = (variances + JITTER).sqrt()
+        means = self.statistics.means
         self.targets.copy_(spread_apart(means, axes / deviations @ axes.T))
         for projection, lift, sums in zip(self.projections, self.lifts, self.sums, strict=True):
             sums.add(lift, unit, labels)
@@ -89,7 +91,7 @@ class AnaCP(AdaptedMethod):
     """Adapts in the first stage; then an analytic contrastive projection and classifier."""
 
     class Settings(AnaCPHead.Settings, AdaptedMethod.Settings):
-        adaptation: Kind = "mlp-lora"
+        adaptation: AdaptationKind = "mlp-lora"
         tuning_head: TuningHead = "linear"
         head_lr_scale: PositiveFloat = 10.0
         optimizer: Optimizer = "adam"
@@ -103,7 +105,7 @@ class AnaCP(AdaptedMethod):
 
 
 def spread_apart(means: Tensor, whitening: Tensor) -> Tensor:
-    """Unit rows of U (S + I) Vᵀ W + μ̄, where (μ - μ̄) W = U S Vᵀ."""
+    """Return the unit rows of U (S + I) Vᵀ W + μ̄, where (μ - μ̄) W = U S Vᵀ."""
     centre = means.mean(0)
     left, values, right = torch.linalg.svd((means - centre) @ whitening, full_matrices=False)
     values = values + (values > 1e-8)  # centring leaves one direction to chance

@@ -21,12 +21,13 @@ from cambium.engine.optimising import QuarterCosine
 from cambium.engine.trainer import Trainer
 from cambium.errors import UnsuitableError
 from cambium.methods.base.method import Inputs, Method, Scores
+from cambium.methods.base.prompt import map_prompted
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.nets.insertions import BlockInsertions, Insertions
-from cambium.parts.components import Components
 from cambium.parts.heads import LinearHead, torch_default
 from cambium.parts.losses import local_cross_entropy
+from cambium.parts.prompts import PromptComponents
 
 
 @register("coda-prompt")
@@ -56,9 +57,11 @@ class CodaPrompt(Method):
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        blocks, width = len(settings.blocks), engine.backbone.width
-        self.keys, self.attention = Components(blocks, width), Components(blocks, width)
-        self.prompts = Components(blocks, settings.length * width)
+        blocks = len(settings.blocks)
+        width = engine.backbone.width
+        self.keys = PromptComponents(blocks, width)
+        self.attention = PromptComponents(blocks, width)
+        self.prompts = PromptComponents(blocks, settings.length * width)
         self.head = LinearHead(width, initialise=torch_default)
 
     def check(self, stage: Stage) -> None:
@@ -77,52 +80,47 @@ class CodaPrompt(Method):
 
     def learn(self, stage: Stage) -> None:
         present = stage.present
-        self._start_rows(stage)
 
         def loss(batch: Batch) -> dict[str, Tensor]:
             queries = self.engine.backbone.net(batch.pixels)
-            logits = self({"pixels": batch.pixels, "queries": queries})["head"]
+            logits = self.head(self._prompted(batch.pixels, queries))
             terms = {"ce": local_cross_entropy(logits, batch.labels, present)}
             if weight := self.settings.orthogonality:
                 penalties = [c.penalty() for c in (self.keys, self.attention, self.prompts)]
                 terms["orthogonality"] = weight * torch.stack(penalties).sum()
             return terms
 
+        self.settings.start_rows(self.head, stage.images, stage.known, self._features)
         Trainer(self.engine, self, self.settings).fit(loss, stage.images.augmented())
         # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
-        self._start_rows(stage)
-
-    def encoders(self) -> Mapping[str, EncoderSpec]:
-        return {"queries": PRETRAINED}
-
-    @torch.no_grad()
-    def prompt_weights(self, images: ImageSet) -> Tensor:
-        return self._weights(self.encode(images).to(self.engine.device)).abs().mean(0).cpu()
+        self.settings.start_rows(self.head, stage.images, stage.known, self._features)
 
     def _weights(self, queries: Tensor) -> Tensor:
-        """α_j = cos(q ⊙ a_j, k_j), as (block, B, component), without forming any q ⊙ a_j."""
+        """Return α_j = cos(q ⊙ a_j, k_j) as (block, B, component), without forming any q ⊙ a_j."""
         attention = self.attention().mT
         lengths = (queries.square() @ attention.square()).clamp(min=1e-24).sqrt()
         return queries @ (attention * F.normalize(self.keys(), dim=-1).mT) / lengths
 
-    def forward(self, inputs: Inputs) -> Scores:
-        return {"head": self.head(self._prompted(inputs["pixels"], inputs["queries"]))}
-
-    def _start_rows(self, stage: Stage) -> None:
-        def encode(images: ImageSet) -> Tensor:
-            queries = self.encode(images).to(self.engine.device)
-
-            def prompted(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
-                return {"features": self._prompted(pixels, queries[rows])}
-
-            return self.engine.score(prompted, images)["features"]
-
-        self.settings.start_rows(self.head, stage.images, stage.known, encode)
-
     def _prompted(self, pixels: Tensor, queries: Tensor) -> Tensor:
+        """Return the features under the prefixes Σ_j α_j P_j."""
         prefixes = (self._weights(queries) @ self.prompts()).unflatten(2, (2, -1, queries.shape[1]))
         blocks = {
             block: BlockInsertions(prefix=(prefix[:, 0], prefix[:, 1]))
             for block, prefix in zip(self.settings.blocks, prefixes, strict=True)
         }
         return self.engine.backbone.net(pixels, Insertions(blocks=blocks))
+
+    def _features(self, images: ImageSet) -> Tensor:
+        queries = self.encode(images).to(self.engine.device)
+        return map_prompted(self.engine, self._prompted, images, queries)
+
+    def encoders(self) -> Mapping[str, EncoderSpec]:
+        return {"queries": PRETRAINED}
+
+    def forward(self, inputs: Inputs) -> Scores:
+        return {"head": self.head(self._prompted(inputs["pixels"], inputs["queries"]))}
+
+    @torch.no_grad()
+    def prompt_weights(self, images: ImageSet) -> Tensor:
+        """Return (images, components): the size of each weight α, averaged over the blocks."""
+        return self._weights(self.encode(images).to(self.engine.device)).abs().mean(0).cpu()

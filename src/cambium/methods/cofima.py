@@ -4,8 +4,6 @@ Marouf, Roy, Tartaglione and Lathuilière, "Weighted Ensemble Models Are Strong 
 arXiv 2312.08977.
 """
 
-from typing import Any
-
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
@@ -18,12 +16,13 @@ from cambium.engine.loss_output import Named
 from cambium.engine.state import NamedTensors
 from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Trainer
+from cambium.methods.base.alignment import AlignedMethod
 from cambium.methods.base.registry import register
 from cambium.methods.slca import SLCA
 
 
 @register("cofima")
-class CoFiMA(SLCA):
+class CoFiMA(AlignedMethod):
     """SLCA, averaging each stage's weights with the former ones by Fisher information."""
 
     class Settings(SLCA.Settings):
@@ -34,54 +33,54 @@ class CoFiMA(SLCA):
         most_fisher: PositiveFloat = 1e-4
         """Larger values of it are cut to this."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    from_scratch = SLCA.from_scratch
+    settings: Settings
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
+        self.net = engine.backbone.trainable_copy(only=lambda name: settings.net_lr_scale > 0)
         self.fisher = NamedTensors()
-        self._former: Named = {}
 
-    @property
-    def whole(self) -> nn.Module:
-        return nn.Sequential(self.net, self.aligned)
-
-    def tune(self, stage: Stage) -> None:
-        if stage.index:
-            self._former = {
-                n: p.detach().clone() for n, p in TrainableParts(self.whole).trained.items()
-            }
-        super().tune(stage)
-
-    def settle(self, stage: Stage) -> None:
-        super().settle(stage)
-        weights, share = TrainableParts(self.whole).trained, self.settings.new_share
-        fisher = self._fisher(stage) if self.settings.fisher_weighting else {}
-        with torch.no_grad():
-            while self._former:
-                name, former = self._former.popitem()
-                shares = torch.full_like(former, share)
-                if fisher:
-                    new, old = share * fisher[name], (1 - share) * self.fisher.like(name, former)
-                    shares = (new / (new + old)).nan_to_num(nan=share)
-                if name.startswith("1."):  # the new classes' rows have no former self
-                    shares[stage.known :] = 1
-                weights[name].copy_(former.lerp_(weights[name], shares))
+    def learn(self, stage: Stage) -> None:
+        classifier = nn.Sequential(self.net, self.aligned)
+        weights: Named = {**TrainableParts(classifier).trained}
+        former = {name: w.detach().clone() for name, w in weights.items()} if stage.index else {}
+        before = self.features_before_tuning(stage)
+        with self.training_present_rows(stage):
+            self.trainer(stage).fit(self.local_loss(stage), stage.images.augmented())
+        fisher = self._estimate_fisher(classifier, stage) if self.settings.fisher_weighting else {}
+        self._average(weights, former, fisher, stage.known)
         self.fisher.tensors = fisher
+        self.update_gaussians(stage, before)
+        self.align_head(stage)
 
-    def _fisher(self, stage: Stage) -> Named:
-        """The authors' estimate: the mean over batches of the squared gradient of a batch."""
-        whole = self.whole
-        trainer = Trainer(
-            self.engine, whole, self.settings.replace(epochs=1, drop_last=False), "fisher"
-        )
+    def _estimate_fisher(self, classifier: nn.Module, stage: Stage) -> Named:
+        """Return the authors' estimate: the mean over batches of a batch's squared gradient."""
 
         def loss(batch: Batch) -> dict[str, Tensor]:
-            return {"ce": F.cross_entropy(whole(batch.pixels), batch.labels)}
+            return {"ce": F.cross_entropy(classifier(batch.pixels), batch.labels)}
 
-        sums = {
-            name: torch.zeros_like(weight) for name, weight in TrainableParts(whole).trained.items()
-        }
+        one_pass = self.settings.replace(epochs=1, drop_last=False)
+        trainer = Trainer(self.engine, classifier, one_pass, "fisher")
+        sums = {name: torch.zeros_like(w) for name, w in TrainableParts(classifier).trained.items()}
         batches = 0
         for batch in trainer.batches(stage.images.augmented()):
             batches += 1
             for name, gradient in trainer.gradients(loss, batch).tensors.items():
                 sums[name].addcmul_(gradient, gradient)
         return {n: s.div_(batches).clamp_(max=self.settings.most_fisher) for n, s in sums.items()}
+
+    @torch.no_grad()
+    def _average(self, weights: Named, former: Named, fisher: Named, known: int) -> None:
+        """Set θ to (λ F θ + (1 - λ) F' θ') / (λ F + (1 - λ) F'), and free the former θ'."""
+        share = self.settings.new_share
+        while former:
+            name, old_weight = former.popitem()
+            shares = torch.full_like(old_weight, share)
+            if fisher:
+                new = share * fisher[name]
+                old = (1 - share) * self.fisher.like(name, old_weight)
+                shares = (new / (new + old)).nan_to_num(nan=share)
+            if name.startswith("1."):  # the head's new rows have no former self
+                shares[known:] = 1
+            weights[name].copy_(old_weight.lerp_(weights[name], shares))

@@ -6,12 +6,15 @@ only experts that have been trained can be chosen.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
+from cambium.data.stage import Stage
 from cambium.engine.core import Engine
+from cambium.engine.trainer import Trainer
 from cambium.methods.base.prompt import PoolMethod
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
@@ -44,9 +47,20 @@ class DualPrompt(PoolMethod):
         shape = (len(settings.general_blocks), 2, 1, settings.general_length, width)
         self.general = prompt_parameter(shape, settings.start)
 
-    def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
+    def learn(self, stage: Stage) -> None:
+        # The stage's expert starts from the previous one.
+        self.inherit_slots(stage)
+        self.start_rows(stage)
+        # All images train that expert and the general prefixes, and draw the expert's key.
+        loss = partial(self.pool_loss, stage.present)
+        trainer = Trainer(self.engine, self, self.settings)
+        trainer.fit(loss, stage.images.augmented(), prepare=self.choose_prompts)
+        # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
+        self.start_rows(stage)
+
+    def prompted(self, pixels: Tensor, choices: Tensor) -> Tensor:
         # (B, top_k, block, key or value, L, D) to (block, key or value, B, top_k · L, D)
-        experts = prompts.permute(2, 3, 0, 1, 4, 5).flatten(3, 4)
+        experts = self.pool(choices).permute(2, 3, 0, 1, 4, 5).flatten(3, 4)
         blocks = (*self.settings.expert_blocks, *self.settings.general_blocks)
         prefixes = {
             block: BlockInsertions(prefix=(keys, values))

@@ -12,11 +12,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.optimising import StagedTraining
+from cambium.engine.optimising import StagedTraining, Training
 from cambium.engine.trainer import Trainer
 from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base.method import Inputs, Method, Need, Scores
@@ -64,7 +65,9 @@ class DUCT(Method):
         super().__init__(settings, engine)
         width = engine.backbone.width
         self.net = engine.backbone.trainable_copy().requires_grad_(False)
-        self.head, self.pretrained = CosineHead(width), ClassStatistics(width)
+        self.head = CosineHead(width)
+        self.pretrained = ClassStatistics(width)
+        """The class means under the untouched backbone."""
         self.register_buffer("mixed", torch.zeros(0, width))
         self.earlier: list[range] = []
 
@@ -79,32 +82,38 @@ class DUCT(Method):
         self.earlier.append(layout.new)
 
     def learn(self, stage: Stage) -> None:
-        engine, settings, present = self.engine, self.settings.at(stage.index), stage.present
+        engine = self.engine
+        settings = self.settings.at(stage.index)
         self.pretrained.add(engine.features(stage.images), stage.images.labels)
-
-        def train(net: nn.Module, data: Any, phase: str, **changes: Any) -> None:
-            whole, scales = nn.Sequential(net, self.head), {"0.": settings.net_lr_scale}
-
-            def loss(batch: Batch) -> dict[str, Tensor]:
-                return {"ce": local_cross_entropy(whole(batch.pixels), batch.labels, present)}
-
-            training = settings.replace(**changes)
-            with keeping_rows(self.head, stage.absent):
-                Trainer(engine, whole, training, phase, lr_scales=scales).fit(loss, data)
-
         settings.start_rows(self.head, stage.images, stage.known, engine.features)
         tuned = engine.backbone.trainable_copy()
-        train(tuned, stage.images.augmented(), "train")
+        self._train(stage, tuned, stage.images.augmented(), settings, "train")
         self._merge(tuned, stage)
         # The rows were trained for the tuned net, of which the merged one has only a share.
         settings.start_rows(self.head, stage.images, stage.known, self.encode)
         if settings.head_epochs:
             features = engine.augmented_features(self.net, stage.images, "head")
-            train(nn.Identity(), features, "head", epochs=settings.head_epochs, lr=settings.head_lr)
+            head_alone = settings.replace(epochs=settings.head_epochs, lr=settings.head_lr)
+            self._train(stage, nn.Identity(), features, head_alone, "head")
         self._transport(stage)
+
+    def _train(
+        self, stage: Stage, net: nn.Module, data: ImageSet | Batch, training: Training, phase: str
+    ) -> None:
+        """Train `net`, and the head's rows of the stage's classes."""
+        present = stage.present
+        whole = nn.Sequential(net, self.head)
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            return {"ce": local_cross_entropy(whole(batch.pixels), batch.labels, present)}
+
+        lr_scales = {"0.": self.settings.net_lr_scale}
+        with keeping_rows(self.head, stage.absent):
+            Trainer(self.engine, whole, training, phase, lr_scales=lr_scales).fit(loss, data)
 
     @torch.no_grad()
     def _merge(self, tuned: nn.Module, stage: Stage) -> None:
+        """Add a share of the tuned net's change: the less, the further it has moved the means."""
         moved = self.engine.augmented_features(tuned, stage.images, "similarity")
         sums = F.one_hot(moved.labels).T.float() @ moved.pixels
         kept = F.cosine_similarity(sums[stage.present].cpu(), self.pretrained.means[stage.present])
@@ -114,12 +123,15 @@ class DUCT(Method):
 
     @torch.no_grad()
     def _transport(self, stage: Stage) -> None:
-        s, means, rows = self.settings, self.pretrained.means, self.head.weight[stage.present]
+        """Mix the new rows into those of similar old classes, by optimal transport."""
+        settings = self.settings
+        means = self.pretrained.means
+        rows = self.head.weight[stage.present]
         for classes in self.earlier[:-1]:
             if old := sorted({*classes} - {*stage.present}):
-                plan = transport_plan(means[stage.present], means[old], s.sinkhorn, norm=2)
+                plan = transport_plan(means[stage.present], means[old], settings.sinkhorn, norm=2)
                 mixtures = F.normalize(plan, p=1, dim=0).to(rows).T @ rows
-                self.mixed[old] = self.mixed[old].lerp(mixtures, s.transport)
+                self.mixed[old] = self.mixed[old].lerp(mixtures, settings.transport)
         self.mixed[stage.present] = rows
 
     def encoders(self) -> Mapping[str, EncoderSpec]:

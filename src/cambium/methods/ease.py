@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import PRETRAINED, EncoderSpec, as_function
+from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule, StagedTraining
 from cambium.engine.trainer import Trainer
@@ -22,7 +23,7 @@ from cambium.heads.statistics import ClassStatistics
 from cambium.methods.base.method import Inputs, Method, Need, Scores
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning
-from cambium.parts.adaptations import Adapters, AdapterShape
+from cambium.parts.adapters import Adapters, AdapterSettings
 from cambium.parts.heads import CosineHead, cosine
 from cambium.parts.losses import local_cross_entropy
 
@@ -31,7 +32,7 @@ from cambium.parts.losses import local_cross_entropy
 class EASE(Method):
     """Trains a new adapter in each stage, and compares prototypes under all of them."""
 
-    class Settings(AdapterShape, Tuning, StagedTraining, NearestMeanHead.Settings, Method.Settings):
+    class Settings(AdapterSettings, Tuning, StagedTraining, NearestMeanHead.Settings):
         epochs: NonNegativeInt = 20
         lr: PositiveFloat = 0.025
         batch_size: PositiveInt = 48
@@ -58,43 +59,56 @@ class EASE(Method):
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.adapters, self.means = nn.ModuleList(), nn.ModuleDict()
+        self.adapters = nn.ModuleList()
+        self.means: Any = nn.ModuleDict()
+        """The class statistics in each space."""
         self.register_buffer("prototypes", torch.zeros(0, 0, engine.backbone.width))
         self.register_buffer("homes", torch.zeros(0, dtype=torch.int64), persistent=False)
 
     def grow(self, layout: Layout) -> None:
         self.adapters.requires_grad_(False)
         if len(self.adapters) != self.settings.most_adapters:
-            self.adapters.append(Adapters.shaped(self.engine.backbone, self.settings))
+            self.adapters.append(Adapters.from_settings(self.engine.backbone, self.settings))
         for name in self.encoders():
             if name not in self.means:
                 self.means[name] = ClassStatistics(self.engine.backbone.width)
-            self.means[name].grow(layout.total)  # type: ignore[operator]
+            self.means[name].grow(layout.total)
         added = (0, 0, 0, len(layout.new), 0, len(self.means) - len(self.prototypes))
         self.prototypes = F.pad(self.prototypes, added)
         self.homes = F.pad(self.homes, (0, len(layout.new)), value=len(self.adapters) - 1)
 
     def learn(self, stage: Stage) -> None:
-        engine, present = self.engine, stage.present
         if stage.index < len(self.adapters):
-            head = CosineHead(engine.backbone.width, stage.total).to(engine.device)
-            # A new adapter changes nothing yet, so its features are the backbone's.
-            self.settings.start_rows(head, stage.images, 0, engine.features)
-            net = nn.Sequential(self.adapters[-1], head)
-            Trainer(engine, net, self.settings.at(stage.index)).fit(
-                lambda batch: {"ce": local_cross_entropy(net(batch.pixels), batch.labels, present)},
-                stage.images.augmented(),
-            )
+            self._train_adapter(stage)
+        self._add_to_means(stage)
+        self._complete_prototypes()
+
+    def _train_adapter(self, stage: Stage) -> None:
+        """Train the newest adapter, under a cosine head that is dropped afterwards."""
+        head = CosineHead(self.engine.backbone.width, stage.total).to(self.engine.device)
+        # A new adapter changes nothing yet, so its features are the backbone's.
+        self.settings.start_rows(head, stage.images, 0, self.engine.features)
+        present = stage.present
+        net = nn.Sequential(self.adapters[-1], head)
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            return {"ce": local_cross_entropy(net(batch.pixels), batch.labels, present)}
+
+        Trainer(self.engine, net, self.settings.at(stage.index)).fit(loss, stage.images.augmented())
+
+    def _add_to_means(self, stage: Stage) -> None:
+        """Add the stage's features to the class means in every space, decoding each image once."""
+        engine = self.engine
         nets = {name: as_function(each, engine.backbone) for name, each in self.encoders().items()}
         features = engine.score(lambda x, _: {n: net(x) for n, net in nets.items()}, stage.images)
-        spaces: list[Any] = [self.means[name] for name in nets]
-        for space, values in zip(spaces, features.values(), strict=True):
-            space.add(values, stage.images.labels)
-        means = torch.stack([space.means for space in spaces]).to(self.prototypes)
-        self._complete(means, torch.stack([space.counts > 0 for space in spaces]).to(engine.device))
+        for name, values in features.items():
+            self.means[name].add(values, stage.images.labels)
 
-    def _complete(self, means: Tensor, measured: Tensor) -> None:
-        """A missing prototype mixes those of the classes that resemble it in its own space."""
+    def _complete_prototypes(self) -> None:
+        """Mix each missing prototype from those of the classes that resemble it in its home."""
+        spaces = [self.means[name] for name in self.encoders()]
+        means = torch.stack([space.means for space in spaces]).to(self.prototypes)
+        measured = torch.stack([space.counts > 0 for space in spaces]).to(self.engine.device)
         newest = len(self.adapters) - 1
         self.prototypes[measured] = means[measured]
         for space in range(0 if self.settings.renew else newest, newest + 1):
@@ -106,18 +120,17 @@ class EASE(Method):
             self.prototypes[: newest + 1] *= F.one_hot(self.homes, newest + 1).T[:, :, None]
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
-        named: dict[str, EncoderSpec] = {
-            f"adapter {i}": each for i, each in enumerate(self.adapters)
-        }
+        named = {f"adapter {index}": each for index, each in enumerate(self.adapters)}
         return named if self.settings.pretrained_weight is None else named | {"bare": PRETRAINED}
 
     def forward(self, inputs: Inputs) -> Scores:
-        s, features, count = self.settings, list(inputs.values()), len(self.adapters)
-        if s.others_weight is None:
+        settings = self.settings
+        features = list(inputs.values())
+        if settings.others_weight is None:
             rows = self.prototypes.transpose(0, 1).flatten(1)
-            return {"head": s.scale * cosine(torch.cat(features, 1), rows)}
+            return {"head": settings.scale * cosine(torch.cat(features, 1), rows)}
         cosines = torch.stack(list(map(cosine, features, self.prototypes)), 2)
-        own = F.one_hot(self.homes, len(features)).bool()
-        weights = torch.where(own, 1, s.others_weight / max(1, count - 1))
-        weights[:, count:] = s.pretrained_weight or 0
-        return {"head": s.scale * (cosines * weights).sum(2)}
+        is_home = F.one_hot(self.homes, len(features)).bool()
+        weights = torch.where(is_home, 1, settings.others_weight / max(1, len(self.adapters) - 1))
+        weights[:, len(self.adapters) :] = settings.pretrained_weight or 0
+        return {"head": settings.scale * (cosines * weights).sum(2)}

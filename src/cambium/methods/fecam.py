@@ -4,7 +4,7 @@ Goswami, Liu, Twardowski and van de Weijer, "FeCAM: Exploiting the Heterogeneity
 Distributions in Exemplar-Free Continual Learning", NeurIPS 2023; as PILOT has it for a ViT.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from cambium.heads.base import Head
 from cambium.methods.base.frozen import AdaptedMethod
 from cambium.methods.base.registry import register
 from cambium.nets import onednn
-from cambium.parts.gaussians import ClassGaussians
+from cambium.parts.alignment import ClassGaussians
 
 
 class FeCAMHead(Head):
@@ -28,10 +28,13 @@ class FeCAMHead(Head):
         correlation: Literal["rows", "entries"] = "rows"
         """PILOT correlates the `rows` of S. `entries` is the usual S_ij / √(S_ii S_jj)."""
 
-    def __init__(self, width: int, settings: Any) -> None:
+    settings: Settings
+
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         self.classes = ClassGaussians(width)
-        self.total, self.stage = 0, -1
+        self.total = 0
+        self.stage = -1
         self._metrics: dict[int, tuple[Tensor, Tensor]] = {}
 
     def grow(self, classes: int) -> None:
@@ -44,14 +47,15 @@ class FeCAMHead(Head):
             self._metrics.pop(label, None)
 
     def forward(self, features: Tensor) -> Tensor:
-        unit, distances = F.normalize(features), []
+        unit = F.normalize(features)
+        distances = []
         for mean, precision in map(self._metric, range(self.total)):
             away = unit - mean
             distances.append((onednn.product(away, precision.T) * away).sum(1))
         return -torch.stack(distances, 1)
 
     def _metric(self, label: int) -> tuple[Tensor, Tensor]:
-        """A class's unit mean and inverse correlations, which are computed once."""
+        """Return a class's unit mean and inverse correlations, which are computed once."""
         if label not in self._metrics:
             mean, shrunk = self.classes.moments(label)
             shrunk.diagonal().add_(self.settings.shrinkage)

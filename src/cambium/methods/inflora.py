@@ -3,8 +3,6 @@
 Liang and Li, "InfLoRA: Interference-Free Low-Rank Adaptation for Continual Learning", CVPR 2024.
 """
 
-from typing import Any
-
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
@@ -16,8 +14,7 @@ from cambium.engine.state import VariableState
 from cambium.methods.base.alignment import AlignedMethod
 from cambium.methods.base.registry import register
 from cambium.parts.heads import torch_default
-from cambium.parts.low_rank import LowRankUpdates
-from cambium.parts.moments import token_moments
+from cambium.parts.lora import LoRA, token_moments
 
 
 @register("inflora")
@@ -36,14 +33,17 @@ class InfLoRA(AlignedMethod):
         protected: float = Field(0.95, gt=0, le=1)
         """ε₀, the share of the inputs' energy to keep clear of. It rises to 1 over the plan."""
 
-    needs = AlignedMethod.needs | {"plan"}
+    needs = AlignedMethod.needs | {"vit", "plan"}
     new_rows = staticmethod(torch_default)
+    settings: Settings
+    net: LoRA
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
         width, depth = engine.backbone.width, engine.backbone.depth
-        self.net = LowRankUpdates(engine.backbone, ["kv"], min(settings.lora_rank, width))
+        self.net = LoRA(engine.backbone, ["kv"], min(settings.lora_rank, width))
         self.bases = VariableState(**{str(block): torch.zeros(width, 0) for block in range(depth)})
+        """For each block, an orthonormal basis of the protected input directions."""
 
     def grow(self, layout: Layout) -> None:
         super().grow(layout)
@@ -51,30 +51,47 @@ class InfLoRA(AlignedMethod):
             self.net.grow()
         self.net.stages[-1]["kv"].down.requires_grad_(False)
 
-    def tune(self, stage: Stage) -> None:
-        down = self.net.stages[-1]["kv"].down
-        for block, (vectors, _) in enumerate(self._unprotected(stage, "before")):
-            down[block] = vectors[:, : down.shape[1]].T / 3**0.5
-        super().tune(stage)
+    def learn(self, stage: Stage) -> None:
+        before = self.features_before_tuning(stage)
+        with self.training_present_rows(stage):
+            # A is fixed to the stage's strongest unprotected directions, and only B trains.
+            down = self.net.stages[-1]["kv"].down
+            for block, (vectors, _) in enumerate(self._unprotected(stage, "before")):
+                down[block] = vectors[:, : down.shape[1]].T / 3**0.5
+            self.trainer(stage).fit(self.local_loss(stage), stage.images.augmented())
+            self._protect(stage)
+        # The paper has no alignment, so these do nothing unless `align_epochs` is given.
+        self.update_gaussians(stage, before)
+        self.align_head(stage)
+
+    def _protect(self, stage: Stage) -> None:
+        """Extend each basis until it holds the wanted share of the energy of the stage's inputs."""
         assert stage.plan is not None
         least = self.settings.protected
         wanted = least + (1 - least) * stage.index / stage.plan.stages
         for block, (vectors, shares) in enumerate(self._unprotected(stage, "after")):
-            short = 1 - shares.sum() + shares.cumsum(0) < wanted
-            # The first stage stops one vector before the share is reached, as the authors' does.
-            count = int(short.sum()) + bool(1 - shares.sum() < wanted and stage.index)
-            basis = self.bases.tensors[str(block)]
-            grown = torch.cat([basis, vectors[:, : count if stage.index else max(1, count)]], 1)
-            self.bases.tensors[str(block)] = grown[:, : len(basis)].contiguous()
+            covered = 1 - shares.sum()
+            count = int((covered + shares.cumsum(0) < wanted).sum())
+            if stage.index == 0:  # it stops one vector short of the share, as the authors' does
+                count = max(1, count)
+            elif covered < wanted:
+                count += 1
+            basis = torch.cat([self.bases.tensors[str(block)], vectors[:, :count]], 1)
+            self.bases.tensors[str(block)] = basis[:, : len(basis)].contiguous()
 
     def _unprotected(self, stage: Stage, phase: str) -> list[tuple[Tensor, Tensor]]:
-        """For each block, the left singular vectors of (I - P) S, and their shares of ‖S‖²."""
-        net, inserted = self.engine.backbone.net, self.net.insertions()
-        moments = token_moments(self.engine, net, inserted, ["norm1"], stage.images, phase)
-        found = []
+        """Return for each block the left singular vectors of (I - P) S, and their shares of ‖S‖².
+
+        S is the second moment of the attention's inputs, and P projects onto the block's basis.
+        """
+        vit = self.engine.backbone.net
+        insertions = self.net.insertions()
+        moments = token_moments(self.engine, vit, insertions, ["norm1"], stage.images, phase)
+        spectra = []
         for (_, block), (_, second) in moments.items():
-            second, basis = second.cpu().double(), self.bases.tensors[str(block)].double()
+            second = second.cpu().double()
+            basis = self.bases.tensors[str(block)].double()
             rest = second - basis @ (basis.T @ second)
             squares, vectors = torch.linalg.eigh(rest @ rest.T)
-            found.append((vectors.flip(1).float(), squares.flip(0) / second.square().sum()))
-        return found
+            spectra.append((vectors.flip(1).float(), squares.flip(0) / second.square().sum()))
+        return spectra

@@ -5,12 +5,15 @@ the paper's penalty on prompts that are chosen often.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
 
+from cambium.data.stage import Stage
 from cambium.engine.core import Engine
+from cambium.engine.trainer import Trainer
 from cambium.methods.base.prompt import PoolMethod
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
@@ -36,8 +39,19 @@ class L2P(PoolMethod):
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine, shape=(settings.length, engine.backbone.width))
 
-    def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
-        net, tokens = self.engine.backbone.net, prompts.flatten(1, 2)
+    def learn(self, stage: Stage) -> None:
+        self.inherit_slots(stage)
+        self.start_rows(stage)
+        # Each image trains the prompts whose keys are nearest to its query, and draws those keys.
+        loss = partial(self.pool_loss, stage.present)
+        trainer = Trainer(self.engine, self, self.settings)
+        trainer.fit(loss, stage.images.augmented(), prepare=self.choose_prompts)
+        # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
+        self.start_rows(stage)
+
+    def prompted(self, pixels: Tensor, choices: Tensor) -> Tensor:
+        net = self.engine.backbone.net
+        tokens = self.pool(choices).flatten(1, 2)
         if net.model.pos_embed is not None and not net.model.no_embed_class:
             tokens = tokens + net.model.pos_embed[:, :1]  # the class token's position
         return net(pixels, Insertions(prompts=tokens), readout=self.settings.readout)

@@ -10,12 +10,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.optimising import Optimizer
+from cambium.heads.base import Head
 from cambium.heads.nearest_mean import WhitenedCosineHead
-from cambium.methods.adapted import Adapted
-from cambium.methods.base.frozen import FrozenMethod
+from cambium.methods.adapted import HEADS, Adapted
+from cambium.methods.base.frozen import AdaptedMethod, FrozenMethod
 from cambium.methods.base.registry import register
-from cambium.parts.first_stage import Kind, TuningHead
-from cambium.parts.taps import Taps
+from cambium.parts.first_stage import AdaptationKind, Taps, TuningHead
 
 
 @register("layered")
@@ -37,12 +37,12 @@ class Layered(FrozenMethod):
 
 
 @register("layered-adapted")
-class LayeredAdapted(Adapted):
+class LayeredAdapted(AdaptedMethod):
     """`layered`, after a brief adaptation in the first stage."""
 
     class Settings(Adapted.Settings):
         patch_blocks: NonNegativeInt = 5
-        adaptation: Kind = "ssf"
+        adaptation: AdaptationKind = "ssf"
         tuning_head: TuningHead = "means"
         least_crop: float | None = Field(0.7, gt=0, le=1)
         epochs: NonNegativeInt = 2
@@ -52,3 +52,7 @@ class LayeredAdapted(Adapted):
         weight_decay: NonNegativeFloat = 0.0
 
     preprocess = "uncropped"
+    settings: Settings
+
+    def build_head(self, width: int) -> Head:
+        return HEADS[self.settings.head](width, self.settings)

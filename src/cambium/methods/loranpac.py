@@ -4,8 +4,6 @@ Peng, Elenter, Agterberg, Ribeiro and Vidal, "LoRanPAC: Low-rank Random Features
 Models for Bridging Theory and Practice in Continual Learning", arXiv 2410.00645.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -18,7 +16,7 @@ from cambium.heads.ridge import RandomFeatureHead
 from cambium.methods.base.frozen import AdaptedMethod
 from cambium.methods.base.registry import register
 from cambium.nets.onednn import product
-from cambium.parts.first_stage import Kind
+from cambium.parts.first_stage import AdaptationKind
 
 NEGLIGIBLE = 1e-7  # of the largest eigenvalue: the products are rounded to float32
 
@@ -37,7 +35,9 @@ class LoRanPACHead(RandomFeatureHead):
         update_images: PositiveInt = 10_000
         """The most images that join the SVD at a time."""
 
-    def __init__(self, width: int, settings: Any) -> None:
+    settings: Settings
+
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         # The rows s_i u_iᵀ stand for all features so far: both have the Gram matrix U s² Uᵀ.
         nothing = torch.zeros(0, self.projection.width)
@@ -46,7 +46,8 @@ class LoRanPACHead(RandomFeatureHead):
         )
 
     def add(self, features: Tensor, labels: np.ndarray) -> None:
-        kept, most = self.kept.tensors, self.settings.update_images
+        kept = self.kept.tensors
+        most = self.settings.update_images
         kept["sums"] = F.pad(kept["sums"], (0, 0, 0, self.weight.shape[1] - len(kept["sums"])))
         for block, of in zip(features.split(most), torch.tensor(labels).split(most), strict=True):
             rows = torch.cat([kept["rows"], *self.projection.in_blocks(block)])
@@ -59,19 +60,22 @@ class LoRanPACHead(RandomFeatureHead):
         self.weight.copy_((inner @ rows).T)
 
     def _truncate(self, rows: Tensor) -> None:
-        """By the eigenvectors of the smaller of the two Gram matrices."""
-        settings, kept = self.settings, self.kept.tensors
-        wide, old = len(rows) < rows.shape[1], len(kept["squares"])
+        """Keep the rows' leading singular vectors, by the smaller of the two Gram matrices."""
+        settings = self.settings
+        kept = self.kept.tensors
+        wide = len(rows) < rows.shape[1]
+        old = len(kept["squares"])
         if wide:  # the old rows are orthogonal already
             gram = torch.cat([torch.diag(kept["squares"]), torch.zeros(old, len(rows) - old)], 1)
             gram = torch.cat([gram, product(rows[old:], rows.T)])
         else:
             gram = product(rows.T.contiguous(), rows)
-        found = linalg.eigh(gram.double().numpy(), lower=True, driver="evd", check_finite=False)
-        squares, vectors = (torch.from_numpy(part).float() for part in found)
+        spectrum = linalg.eigh(gram.double().numpy(), lower=True, driver="evd", check_finite=False)
+        squares, vectors = (torch.from_numpy(part).float() for part in spectrum)
         share = round(settings.kept_share * min(int(kept["seen"]), rows.shape[1]))
         count = max(1, min(settings.rank, share, int((squares > NEGLIGIBLE * squares[-1]).sum())))
-        squares, vectors = squares[-count:].clone(), vectors[:, -count:].T.contiguous()
+        squares = squares[-count:].clone()
+        vectors = vectors[:, -count:].T.contiguous()
         kept["rows"] = product(vectors, rows) if wide else squares.sqrt()[:, None] * vectors
         kept["squares"] = squares
 
@@ -81,6 +85,6 @@ class LoRanPAC(AdaptedMethod):
     """Least squares on very many random features, by a running truncated SVD."""
 
     class Settings(LoRanPACHead.Settings, AdaptedMethod.Settings):
-        adaptation: Kind = "none"
+        adaptation: AdaptationKind = "none"
 
     head_class = LoRanPACHead

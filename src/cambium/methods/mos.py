@@ -6,33 +6,39 @@ code also merges in every forward pass, so that testing changes the model.
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from torch import Tensor
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
+from cambium.engine.optimising import Schedule
 from cambium.heads.statistics import ClassStatistics
+from cambium.methods.base.alignment import AlignedMethod
 from cambium.methods.base.method import Inputs, Scores
 from cambium.methods.base.registry import register
-from cambium.methods.base.snapshotting import SnapshotMethod
+from cambium.parts.adapters import Adapters, AdapterSettings, stacked_parameters
 from cambium.parts.heads import cosine
+from cambium.parts.snapshots import trainable_copy
 
 TEMPERATURE = 0.8
 ROUNDS = 4
 
 
 @register("mos")
-class MOS(SnapshotMethod):
+class MOS(AlignedMethod):
     """Keeps an adapter for each stage; an image moves to that of the class it is given."""
 
-    class Settings(SnapshotMethod.Settings):
+    class Settings(AdapterSettings, AlignedMethod.Settings):
+        bottleneck: PositiveInt = 16
+        schedule: Schedule = "cosine"
+        align_epochs: NonNegativeInt = 30
+        align_lr: PositiveFloat = 0.005
         lr: PositiveFloat = 0.03
         batch_size: PositiveInt = 48
         head_lr_scale: PositiveFloat = 0.1
@@ -44,55 +50,72 @@ class MOS(SnapshotMethod):
         ensemble: bool = True
         """Add the probabilities of the class means under the first adapter."""
 
+    needs = AlignedMethod.needs | {"vit"}
     reads_pixels = True
+    settings: Settings
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
+        self.snapshots: Any = nn.ModuleList([Adapters.from_settings(engine.backbone, settings)])
         self.first = ClassStatistics(engine.backbone.width)
+        """The class means under the first adapter."""
+
+    @property
+    def net(self) -> Adapters:  # type: ignore[override]
+        """The newest adapter."""
+        return self.snapshots[-1]
 
     def grow(self, layout: Layout) -> None:
         super().grow(layout)
+        if layout.index:
+            self.snapshots.append(trainable_copy(self.net.requires_grad_(False)))
         self.first.grow(layout.total)
 
-    def tune(self, stage: Stage) -> None:
-        earlier = [stack.mean(0) for stack in self.stacked(stage.index)]
-        trainer = self.trainer(stage, whole_batches=self.settings.contrast > 0)
-        loss = partial(self._loss, stage.present, self.classes.means.to(self.engine.device))
-        for _ in trainer.steps(loss, stage.images.augmented()):
-            with torch.no_grad():
-                for parameter, mean in zip(self.net.parameters(), earlier, strict=False):
-                    parameter.lerp_(mean, self.settings.merge)
-        self.first.add(self.engine.features(stage.images, self.snapshots[0]), stage.images.labels)
+    def learn(self, stage: Stage) -> None:
+        present = stage.present
+        old_means = self.classes.means.to(self.engine.device)
 
-    def _loss(self, present: list[int], means: Tensor, batch: Batch) -> dict[str, Tensor]:
-        features = self.net(batch.pixels)
-        rows = torch.cat([means, features])
-        apart = -F.log_softmax(rows @ rows.T / TEMPERATURE, 1).diagonal().mean()
-        return {
-            "ce": self.cross_entropy(features, batch.labels, present),
-            "contrast": self.settings.contrast * apart,
-        }
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            features = self.net(batch.pixels)
+            rows = torch.cat([old_means, features])
+            apart = -F.log_softmax(rows @ rows.T / TEMPERATURE, 1).diagonal().mean()
+            ce = self.cross_entropy(features, batch.labels, present)
+            return {"ce": ce, "contrast": self.settings.contrast * apart}
+
+        earlier = [stack.mean(0) for stack in stacked_parameters(self.snapshots[:-1])]
+        before = self.features_before_tuning(stage)
+        with self.training_present_rows(stage):
+            trainer = self.trainer(stage, whole_batches=self.settings.contrast > 0)
+            for _ in trainer.steps(loss, stage.images.augmented()):
+                with torch.no_grad():
+                    for parameter, mean in zip(self.net.parameters(), earlier, strict=False):
+                        parameter.lerp_(mean, self.settings.merge)
+        self.first.add(self.engine.features(stage.images, self.snapshots[0]), stage.images.labels)
+        self.update_gaussians(stage, before)
+        self.align_head(stage)
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
-        """A traced graph cannot branch, so it runs every adapter."""
+        """Return the first adapter, or all for an export, since a traced graph cannot branch."""
         count = len(self.snapshots) if torch.compiler.is_exporting() else 1
         return {f"adapter {index}": self.snapshots[index] for index in range(count)}
 
     def forward(self, inputs: Inputs) -> Scores:
-        given = torch.stack([value for name, value in inputs.items() if name != "pixels"], 1)
-        adapters, images = len(self.snapshots), torch.arange(len(given), device=given.device)
-        logits = F.pad(self.aligned(given), (0, 0, 0, adapters - given.shape[1]))
+        """Score each image again and again, under the adapter of the class that it was given."""
+        features = torch.stack([value for name, value in inputs.items() if name != "pixels"], 1)
+        adapters = len(self.snapshots)
+        images = torch.arange(len(features), device=features.device)
+        # (images, adapters, classes). An adapter is run only on the images that reach it.
+        logits = F.pad(self.aligned(features), (0, 0, 0, adapters - features.shape[1]))
         done = torch.zeros_like(logits[:, :, 0], dtype=torch.bool)
-        found = cosines = cosine(given[:, 0], self.first.means.to(given))
+        scores = cosines = cosine(features[:, 0], self.first.means.to(features))
         for _ in range(ROUNDS):
-            chosen = self.stages[found.argmax(1)]
-            for index in range(given.shape[1], adapters):
+            chosen = self.stages[scores.argmax(1)]
+            for index in range(features.shape[1], adapters):
                 if (rows := (chosen == index) & ~done[:, index]).any():
-                    logits[rows, index] = self.aligned(
-                        self.snapshots[index](inputs["pixels"][rows])
-                    )
+                    adapted = self.snapshots[index](inputs["pixels"][rows])
+                    logits[rows, index] = self.aligned(adapted)
                     done[rows, index] = True
-            found = logits[images, chosen]
+            scores = logits[images, chosen]
         if not self.settings.ensemble:
-            return {"head": found}
-        return {"head": (found.softmax(1) + (adapters * cosines).softmax(1)).log()}
+            return {"head": scores}
+        return {"head": (scores.softmax(1) + (adapters * cosines).softmax(1)).log()}

@@ -4,8 +4,6 @@ McDonnell, Gong, Parvaneh, Abbasnejad and van den Hengel, "RanPAC: Random Projec
 Pre-trained Models for Continual Learning", arXiv 2307.02251.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
@@ -27,8 +25,9 @@ class RanPACHead(RandomFeatureHead):
         """The share of those images that a candidate is fitted to; the others judge it."""
 
     ridge: Tensor
+    settings: Settings
 
-    def __init__(self, width: int, settings: Any) -> None:
+    def __init__(self, width: int, settings: Settings) -> None:
         super().__init__(width, settings)
         self.sums = RidgeSums(self.projection.width)
         self.register_buffer("ridge", torch.tensor(settings.ridge or 1.0))
@@ -58,7 +57,8 @@ class RanPAC(AdaptedMethod):
 
     def learn(self, stage: Stage) -> None:
         self.adapt(stage)
-        features, labels = self.encode(stage.images), stage.images.labels
+        features = self.encode(stage.images)
+        labels = stage.images.labels
         order = self.engine.rng("ridge").permutation(len(labels))
         self.head.choose_ridge(features[order], labels[order])
         self.head.add(features, labels)

@@ -4,31 +4,31 @@ Wu, Piao, Huang, Wang, Li, Pfister, Meng, Ma and Wei, "SD-LoRA: Scalable Decoupl
 Adaptation for Class Incremental Learning", ICLR 2025.
 """
 
-from typing import Any
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from cambium.data.stage import Layout
+from cambium.data.stage import Layout, Stage
 from cambium.engine.core import Engine
 from cambium.methods.base.alignment import AlignedMethod
 from cambium.methods.base.registry import register
 from cambium.parts.heads import uniform_weights
-from cambium.parts.low_rank import LowRankUpdates, Pair
+from cambium.parts.lora import LoRA, LoRAFactors, LoRATarget
+
+TARGETS: list[LoRATarget] = ["q", "v"]
 
 
-class DecoupledUpdates(LowRankUpdates):
+class DecoupledLoRA(LoRA):
     """α_t B_t A_t + Σ_k α_k B_k A_k / (‖B_k‖ ‖A_k‖). Every stage starts all α at `scale`."""
 
     def grow(self) -> None:
         super().grow()
         self.sizes = nn.Parameter(torch.full((len(self.stages),), self.scale))
 
-    def weight(self, stage: int, pair: Pair) -> Tensor:
+    def weight(self, stage: int, factors: LoRAFactors) -> Tensor:
         if stage == len(self.stages) - 1:
             return self.sizes[stage]
-        up, down = (factor.norm(dim=(1, 2), keepdim=True) for factor in (pair.up, pair.down))
+        up, down = (each.norm(dim=(1, 2), keepdim=True) for each in (factors.up, factors.down))
         return self.sizes[stage] / (up * down).clamp(min=1e-12)
 
 
@@ -45,14 +45,24 @@ class SDLoRA(AlignedMethod):
         lora_scale: PositiveFloat = 0.8
         """Where the updates' sizes start in every stage."""
 
+    needs = AlignedMethod.needs | {"vit"}
     new_rows = staticmethod(uniform_weights)
+    net: DecoupledLoRA
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        rank, scale = settings.lora_rank, settings.lora_scale
-        self.net = DecoupledUpdates(engine.backbone, ["q", "v"], rank, scale)
+        self.net = DecoupledLoRA(engine.backbone, TARGETS, settings.lora_rank, settings.lora_scale)
 
     def grow(self, layout: Layout) -> None:
         super().grow(layout)
         if layout.index:
             self.net.grow()
+
+    def learn(self, stage: Stage) -> None:
+        before = self.features_before_tuning(stage)
+        # This trains the newest B A, and the sizes α of all updates.
+        with self.training_present_rows(stage):
+            self.trainer(stage).fit(self.local_loss(stage), stage.images.augmented())
+        # The paper has no alignment, so these do nothing unless `align_epochs` is given.
+        self.update_gaussians(stage, before)
+        self.align_head(stage)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Schedule
 from cambium.methods.base.alignment import AlignedMethod
@@ -30,9 +31,17 @@ class SLCA(AlignedMethod):
         age_shrink: float = Field(0.1, ge=0, lt=1)
         logit_norm: PositiveFloat | None = 0.1
 
-    needs = AlignedMethod.needs - {"vit"}
     from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "net_lr_scale": 1.0}
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
         self.net = engine.backbone.trainable_copy(only=lambda name: settings.net_lr_scale > 0)
+
+    def learn(self, stage: Stage) -> None:
+        before = self.features_before_tuning(stage)
+        # The slow learner: the net trains at `net_lr_scale` times the head's rate.
+        with self.training_present_rows(stage):
+            self.trainer(stage).fit(self.local_loss(stage), stage.images.augmented())
+        # Classifier alignment: a copy of the head trains on all classes, with normalised logits.
+        self.update_gaussians(stage, before)
+        self.align_head(stage)

@@ -6,8 +6,6 @@ Learning with Pre-training", arXiv 2408.08295.
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -23,21 +21,21 @@ from cambium.methods.base.registry import register
 from cambium.methods.slca import SLCA
 from cambium.nets.backbone import Backbone
 from cambium.nets.insertions import Projection
-from cambium.parts.adaptations import projections
+from cambium.parts.adapters import projections
+from cambium.parts.lora import LoRA
 from cambium.parts.losses import mask_logits
-from cambium.parts.low_rank import LowRankUpdates
 
 LOG_ZERO = math.log(1e-4)  # stands for the logarithm of a wrong class's target
 
 
-class Hybrid(nn.Module):
+class HybridViT(nn.Module):
     """The backbone with norms, biases and a class token of its own, under low-rank updates."""
 
     def __init__(
         self, backbone: Backbone, sites: Sequence[Projection], rank: int, scale: float
     ) -> None:
         super().__init__()
-        self.updates = LowRankUpdates(backbone, sites, rank, scale)
+        self.updates = LoRA(backbone, sites, rank, scale)
         self.vit = backbone.trainable_copy(
             only=lambda name: any(word in name for word in ("norm", "bias", "cls_token"))
         )
@@ -71,32 +69,43 @@ class SLCAPlusPlus(AlignedMethod):
         reverse_weight: NonNegativeFloat = 0.1
         """That of the cross-entropy with target and prediction exchanged."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    needs = AlignedMethod.needs | {"vit"}
+    settings: Settings
+    net: HybridViT
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.net = Hybrid(
+        self.net = HybridViT(
             engine.backbone, settings.lora_sites, settings.lora_rank, settings.lora_scale
         )
 
-    def tune(self, stage: Stage) -> None:
-        scales = {}
-        if stage.index == 0:
-            scales["net.updates."] = self.settings.first_lora_lr_scale
-            self._start_at_singular_vectors()
-        self.trainer(stage, scales).fit(partial(self.loss, stage.present), stage.images.augmented())
+    def learn(self, stage: Stage) -> None:
+        present = stage.present
 
-    def loss(self, present: list[int], batch: Batch) -> dict[str, Tensor]:
-        logits = mask_logits(self.head(self.net(batch.pixels)), present)
-        errors = F.cross_entropy(logits, batch.labels, reduction="none")
-        return {
-            "ce": self.settings.forward_weight * errors.mean(),
-            "reverse": self.settings.reverse_weight * LOG_ZERO * (-errors).expm1().mean(),
-        }
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            logits = mask_logits(self.head(self.net(batch.pixels)), present)
+            errors = F.cross_entropy(logits, batch.labels, reduction="none")
+            return {
+                "ce": self.settings.forward_weight * errors.mean(),
+                "reverse": self.settings.reverse_weight * LOG_ZERO * (-errors).expm1().mean(),
+            }
+
+        lr_scales = {}
+        if stage.index == 0:
+            lr_scales["net.updates."] = self.settings.first_lora_lr_scale
+            self._start_at_singular_vectors()
+        before = self.features_before_tuning(stage)
+        with self.training_present_rows(stage):
+            self.trainer(stage, lr_scales).fit(loss, stage.images.augmented())
+        self.update_gaussians(stage, before)
+        self.align_head(stage)
 
     @torch.no_grad()
     def _start_at_singular_vectors(self) -> None:
-        """Each A becomes its weight's leading right singular vectors."""
-        for site, pair in self.net.updates.stages[0].items():
-            for down, layer in zip(pair.down, projections(self.engine.backbone, site), strict=True):
+        """Set each A to its weight's leading right singular vectors."""
+        for site, factors in self.net.updates.stages[0].items():
+            layers = projections(self.engine.backbone, site)
+            for down, layer in zip(factors.down, layers, strict=True):
                 weight = layer.weight
                 tall = len(weight) >= weight.shape[1]
                 vectors = torch.linalg.eigh(weight.T @ weight if tall else weight @ weight.T)[1]

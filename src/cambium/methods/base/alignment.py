@@ -1,12 +1,12 @@
-"""What the methods share that tune a net on each stage's own classes, and may then align the head.
+"""The base of the methods that tune a net on each stage's own classes, and then align the head.
 
 A softmax over one stage's classes never compares them with the others. Alignment makes up for
 that afterwards, on features drawn from the classes' Gaussians.
 """
 
 import copy
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -14,21 +14,38 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cambium.data.images import ImageSet
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
+from cambium.engine.loss_output import Loss
 from cambium.engine.optimising import StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base.method import Inputs, Method, Need, Scores
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
-from cambium.parts.alignment import Alignment, align
-from cambium.parts.gaussians import ClassGaussians
+from cambium.parts.alignment import Alignment, ClassGaussians, align_classifier
 from cambium.parts.heads import CosineHead, LinearHead, keeping_rows, normal_weights
 from cambium.parts.losses import local_cross_entropy
 
 
 class AlignedMethod(Method):
+    """A tuned net, the head that it trains under, class Gaussians, and a head aligned on them.
+
+    A subclass sets `net`, and writes its `learn` from the steps here. Without `align_epochs` no
+    Gaussians are kept, and the trained head predicts.
+
+    Example:
+        ```python
+        def learn(self, stage):
+            before = self.features_before_tuning(stage)
+            with self.training_present_rows(stage):
+                self.trainer(stage).fit(self.local_loss(stage), stage.images.augmented())
+            self.update_gaussians(stage, before)
+            self.align_head(stage)
+        ```
+    """
+
     class Settings(Alignment, Tuning, StagedTraining, Method.Settings):
         epochs: NonNegativeInt = 20
         weight_decay: NonNegativeFloat = 5e-4
@@ -43,25 +60,28 @@ class AlignedMethod(Method):
         margin: NonNegativeFloat = 0.0
         """Taken off the true class's cosine in training."""
 
-    needs = frozenset[Need]({"vit", "boundaries"})
+    needs = frozenset[Need]({"boundaries"})
     from_scratch: ClassVar[Mapping[str, Any]] = AS_PUBLISHED
-    new_rows: ClassVar[Any] = staticmethod(normal_weights)
-    settings: Any
-    net: Any
+    new_rows = staticmethod(normal_weights)
+    """Draws the random weights of a new class's row."""
+    settings: Settings
+    net: nn.Module
     """From pixels to features, with the parameters to tune."""
+    head: LinearHead | CosineHead
     stages: Tensor
     """The stage that brought each class."""
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
         width = engine.backbone.width
-        self.head: Any = LinearHead(width, initialise=self.new_rows)
+        self.head = LinearHead(width, initialise=self.new_rows)
         if settings.head == "cosine":
             self.head = CosineHead(width, 0, settings.scale, True, self.new_rows)
         self.aligned = copy.deepcopy(self.head)
         """The head that predicts."""
         self.classes = ClassGaussians(width, settings.spread, settings.centroids)
         self.sizes: list[int] = []
+        """The number of new classes in each stage."""
 
     def check(self, stage: Stage) -> None:
         super().check(stage)
@@ -75,37 +95,23 @@ class AlignedMethod(Method):
         stages = torch.repeat_interleave(torch.tensor(self.sizes))
         self.register_buffer("stages", stages, persistent=False)
 
-    def learn(self, stage: Stage) -> None:
-        settings, engine = self.settings, self.engine
-        drifts = settings.drift_radius and settings.align_epochs and stage.index
-        before = engine.features(stage.images, self.net) if drifts else None
-        encode = partial(engine.features, encoder=self.net)
-        settings.start_rows(self.head, stage.images, stage.known, encode)
+    def features_before_tuning(self, stage: Stage) -> Tensor | None:
+        """Return the stage's features, if `update_gaussians` will need them to measure drift."""
+        drifts = self.settings.drift_radius and self.settings.align_epochs and stage.index
+        return self._features(stage.images) if drifts else None
+
+    @contextmanager
+    def training_present_rows(self, stage: Stage) -> Iterator[None]:
+        """Start the new classes' rows, and let the block train only the present classes' rows.
+
+        Afterwards `aligned` is a copy of the trained head.
+        """
+        self.settings.start_rows(self.head, stage.images, stage.known, self._features)
         with keeping_rows(self.head, stage.absent):
-            self.tune(stage)
-        if not settings.align_epochs:
+            yield
+        if not self.settings.align_epochs:
             # Nothing else makes the rows of different stages comparable.
-            settings.start_rows(self.head, stage.images, stage.known, encode)
-        self.settle(stage)
-        if not settings.align_epochs:
-            return
-        features = engine.features(stage.images, self.net)
-        if before is not None:
-            self.classes.follow(before, features, settings.drift_radius)
-        self.classes.add(features, stage.images.labels, stage.index)
-        if stage.index:
-            align(engine, self.aligned, self.classes, self.sizes, settings)
-        if settings.keep_aligned:
-            self.head.load_state_dict(self.aligned.state_dict())
-        with torch.no_grad():
-            self.aligned.weight *= 1 + settings.age_scale * (stage.index - self.stages[:, None])
-
-    def tune(self, stage: Stage) -> None:
-        """Trains `net` and `head`. The rows of absent classes are put back afterwards."""
-        self.trainer(stage).fit(partial(self.loss, stage.present), stage.images.augmented())
-
-    def settle(self, stage: Stage) -> None:
-        """Leaves `net` as it is to be used, and `aligned` as the alignment is to start."""
+            self.settings.start_rows(self.head, stage.images, stage.known, self._features)
         self.aligned.load_state_dict(self.head.state_dict())
 
     def trainer(
@@ -115,23 +121,56 @@ class AlignedMethod(Method):
         whole_batches: bool = False,
         **changes: Any,
     ) -> Trainer:
-        s = self.settings.at(stage.index).replace(**changes)
+        """Return a trainer of `net` and `head`, under the stage's settings with these changes."""
+        settings = self.settings.at(stage.index).replace(**changes)
         trained = nn.ModuleDict({"net": self.net, "head": self.head})
-        scales = {**(lr_scales or {}), "net.": s.net_lr_scale, "head.": s.head_lr_scale}
-        return Trainer(self.engine, trained, s, lr_scales=scales, whole_batches=whole_batches)
-
-    def loss(self, present: list[int], batch: Batch) -> dict[str, Tensor]:
-        return {"ce": self.cross_entropy(self.net(batch.pixels), batch.labels, present)}
+        usual = {"net.": settings.net_lr_scale, "head.": settings.head_lr_scale}
+        rates = {**(lr_scales or {}), **usual}
+        return Trainer(self.engine, trained, settings, lr_scales=rates, whole_batches=whole_batches)
 
     def cross_entropy(self, features: Tensor, labels: Tensor, present: list[int]) -> Tensor:
+        """Return the head's cross-entropy among the `present` classes, with a cosine's margin."""
         logits = self.head(features)
         if self.settings.margin and self.settings.head == "cosine":
             margins = self.settings.margin * F.one_hot(labels, logits.shape[1])
             logits = logits - self.settings.scale * margins
         return local_cross_entropy(logits, labels, present)
 
+    def local_loss(self, stage: Stage) -> Loss:
+        """Return the loss whose only term is `cross_entropy` on the net's features."""
+        present = stage.present
+
+        def loss(batch: Batch) -> dict[str, Tensor]:
+            return {"ce": self.cross_entropy(self.net(batch.pixels), batch.labels, present)}
+
+        return loss
+
+    def update_gaussians(self, stage: Stage, before: Tensor | None) -> None:
+        """Move the old means as the features have moved since `before`, and add the stage's."""
+        if not self.settings.align_epochs:
+            return
+        features = self._features(stage.images)
+        if before is not None and self.settings.drift_radius:
+            self.classes.compensate_drift(before, features, self.settings.drift_radius)
+        self.classes.add(features, stage.images.labels, stage.index)
+
+    def align_head(self, stage: Stage) -> None:
+        """Train `aligned` on features drawn from the Gaussians of all classes."""
+        settings = self.settings
+        if not settings.align_epochs:
+            return
+        if stage.index:
+            align_classifier(self.engine, self.aligned, self.classes, self.sizes, settings)
+        if settings.keep_aligned:
+            self.head.load_state_dict(self.aligned.state_dict())
+        with torch.no_grad():
+            self.aligned.weight.mul_(1 + settings.age_scale * (stage.index - self.stages[:, None]))
+
     def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"features": self.net}
 
     def forward(self, inputs: Inputs) -> Scores:
         return {"head": self.aligned(inputs["features"])}
+
+    def _features(self, images: ImageSet) -> Tensor:
+        return self.engine.features(images, self.net)

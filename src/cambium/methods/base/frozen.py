@@ -1,7 +1,7 @@
 """The methods that are an encoder and a head, and those that first adapt the encoder."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,14 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
 from cambium.heads.base import Head, Mergeable, Removable
 from cambium.methods.base.method import Inputs, Method, Need, Offer, Scores
-from cambium.parts.first_stage import FirstStage, adapt, adaptation
-from cambium.parts.taps import Tapped, Taps
+from cambium.parts.first_stage import (
+    FirstStage,
+    TappedNet,
+    Taps,
+    build_adaptation,
+    train_adaptation,
+)
+from cambium.settings import Settings
 
 
 class FrozenMethod(Method):
@@ -21,6 +27,10 @@ class FrozenMethod(Method):
 
     Whatever the head can do, such as merging, removing or learning from a stream, the method's
     models can do. Its `Settings` are the head's, unless it declares its own.
+
+    Args:
+        settings: An instance of the class's `Settings`.
+        engine: What it works with.
 
     Example:
         ```python
@@ -51,7 +61,7 @@ class FrozenMethod(Method):
             }
             cls.offers = cls.offers | {offer for offer, holds in abilities.items() if holds}
 
-    def __init__(self, settings: Any, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
         self.head = self.build_head(self.build_encoder())
 
@@ -88,6 +98,10 @@ class AdaptedMethod(FrozenMethod):
 
     The setting `adaptation` chooses what is trained. With `none` it is as any frozen method.
 
+    Args:
+        settings: An instance of the class's `Settings`.
+        engine: What it works with.
+
     Example:
         ```python
         @cambium.register("my-adapted-means")
@@ -108,14 +122,14 @@ class AdaptedMethod(FrozenMethod):
 
     def build_encoder(self) -> int:
         backbone = self.engine.backbone
-        self.adapted = adaptation(backbone, self.settings)
+        self.adapted = build_adaptation(backbone, self.settings)
         self.trains_encoder = self.adapted is not None
         untouched = self.settings.encoder(backbone)
         self._encoders: dict[str, EncoderSpec] = {}
         if self.settings.with_pretrained or self.adapted is None:
             self._encoders["pretrained"] = untouched
         if self.adapted is not None:
-            self._encoders["adapted"] = Tapped(self.adapted, untouched)
+            self._encoders["adapted"] = TappedNet(self.adapted, untouched)
         return self.settings.feature_width(backbone) * len(self._encoders)
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
@@ -128,4 +142,4 @@ class AdaptedMethod(FrozenMethod):
     def adapt(self, stage: Stage) -> None:
         """Train the encoder, if this is the first stage."""
         if stage.index == 0 and self.adapted is not None:
-            adapt(self.engine, self.adapted, self.settings, stage)
+            train_adaptation(self.engine, self.adapted, self.settings, stage)

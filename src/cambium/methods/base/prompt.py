@@ -1,7 +1,7 @@
-"""What L2P and DualPrompt share: a query picks prompts from a pool for the frozen ViT."""
+"""The base of the methods in which an image's query picks prompts from a pool for a frozen ViT."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -15,15 +15,16 @@ from cambium.encoders.image import PRETRAINED, EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.optimising import Training
-from cambium.engine.trainer import Trainer
 from cambium.methods.base.method import Inputs, Method, Need, Scores
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.heads import LinearHead, normal_weights
 from cambium.parts.losses import local_cross_entropy
-from cambium.parts.prompts import PromptPool, Start, vote
+from cambium.parts.prompts import PromptPool, PromptStart, majority_vote
 
 
 class PoolMethod(Method):
+    """A pool of prompts and a linear head. A subclass says where the prompts enter the ViT."""
+
     class Settings(Tuning, Training, Method.Settings):
         epochs: NonNegativeInt = 5
         optimizer: Literal["sgd", "adam", "adamw"] = "adam"
@@ -36,7 +37,7 @@ class PoolMethod(Method):
         """Prompts that an image chooses."""
         pull: NonNegativeFloat = 0.1
         """The weight of the term that draws the chosen keys to the query."""
-        start: Start = "uniform"
+        start: PromptStart = "uniform"
         """Prompts and keys start uniform in ±1, or at zero."""
         stage_slots: bool = False
         """Train each stage on prompts of its own, as long as the pool lasts."""
@@ -62,11 +63,12 @@ class PoolMethod(Method):
         super().__init__(settings, engine)
         self.pool = PromptPool(settings.pool_size, settings.top_k, shape, settings.start)
         self.head = LinearHead(engine.backbone.width, initialise=normal_weights)
-        self.trained_slots: int | None = None
+        self.slots: slice | None = None
+        """The prompts that the latest stage has to itself, if any."""
 
     @abstractmethod
-    def prompted(self, pixels: Tensor, prompts: Tensor) -> Tensor:
-        """Features under the chosen prompts, (B, top_k, *shape)."""
+    def prompted(self, pixels: Tensor, choices: Tensor) -> Tensor:
+        """Return the features under the pool's prompts of these indices, (B, top_k)."""
 
     def check(self, stage: Stage) -> None:
         super().check(stage)
@@ -74,75 +76,73 @@ class PoolMethod(Method):
 
     def grow(self, layout: Layout) -> None:
         self.head.grow(layout.total)
-        slots = self.pool.slots(layout.index)
-        self.trained_slots = slots.stop if slots and self.settings.stage_slots else None
+        self.slots = self.pool.slots(layout.index) if self.settings.stage_slots else None
 
-    def learn(self, stage: Stage) -> None:
-        settings, pool, present = self.settings, self.pool, stage.present
-        if settings.inherit_prompts:
-            pool.inherit(pool.prompts, stage.index)
-        if settings.inherit_keys:
-            pool.inherit(pool.keys, stage.index)
-        own = pool.slots(stage.index) if settings.stage_slots else None
-        self._start_rows(stage)
+    def inherit_slots(self, stage: Stage) -> None:
+        """Start the stage's prompts and keys from the previous stage's, as the settings say."""
+        if self.settings.inherit_prompts:
+            self.pool.inherit(self.pool.prompts, stage.index)
+        if self.settings.inherit_keys:
+            self.pool.inherit(self.pool.keys, stage.index)
 
-        def choose(batch: Batch) -> Batch:
-            queries = torch.cat(
-                [*self.engine.map_micro_batches(self.engine.backbone.net, batch.pixels)]
-            )
-            choices = pool.nearest(queries)
-            if own:
-                slots = torch.arange(own.start, own.stop, device=queries.device)
-                choices = slots.expand_as(choices)
-            elif settings.batch_vote:
-                choices = vote(choices)
-            return batch.with_extras(queries=queries, choices=choices)
+    def start_rows(self, stage: Stage) -> None:
+        """Start the new classes' rows as `head_start` says, under the prompts as they are now."""
 
-        def loss(batch: Batch) -> dict[str, Tensor]:
-            queries, choices = batch.extras["queries"], batch.extras["choices"]
-            logits = self._logits(batch.pixels, choices)
-            return {
-                "ce": local_cross_entropy(logits, batch.labels, present),
-                "pull": -settings.pull * pool.similarity(queries, choices),
-            }
+        def encode(images: ImageSet) -> Tensor:
+            return map_prompted(self.engine, self.prompted, images, self._choices(images))
 
-        Trainer(self.engine, self, settings).fit(loss, stage.images.augmented(), choose)
-        # A softmax over one stage's classes leaves rows that no other stage's can be compared with.
-        self._start_rows(stage)
+        self.settings.start_rows(self.head, stage.images, stage.known, encode)
+
+    def choose_prompts(self, batch: Batch) -> Batch:
+        """Add each image's `queries` and `choices` of prompts to a training batch's extras."""
+        vit = self.engine.backbone.net
+        queries = torch.cat([*self.engine.map_micro_batches(vit, batch.pixels)])
+        choices = self.pool.nearest(queries)
+        if self.slots:
+            indices = torch.arange(self.slots.start, self.slots.stop, device=queries.device)
+            choices = indices.expand_as(choices)
+        elif self.settings.batch_vote:
+            choices = majority_vote(choices)
+        return batch.with_extras(queries=queries, choices=choices)
+
+    def pool_loss(self, present: list[int], batch: Batch) -> dict[str, Tensor]:
+        """Return the cross-entropy among the present classes, and the pull of keys to queries."""
+        queries, choices = batch.extras["queries"], batch.extras["choices"]
+        logits = self._logits(batch.pixels, choices)
+        ce = local_cross_entropy(logits, batch.labels, present)
+        return {"ce": ce, "pull": -self.settings.pull * self.pool.similarity(queries, choices)}
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"queries": PRETRAINED}
 
     def forward(self, inputs: Inputs) -> Scores:
-        choices = self.pool.nearest(inputs["queries"], self.trained_slots)
-        return {"head": self._logits(inputs["pixels"], choices)}
+        return {"head": self._logits(inputs["pixels"], self._nearest(inputs["queries"]))}
 
     def pooled_scores(self, images: ImageSet) -> Scores:
+        """Return the scores with batches that vote, which a benchmark reports as an extra."""
         if not self.settings.batch_vote:
             return {}
         batches = self._choices(images).split(self.settings.batch_size)
-        voted = torch.cat([vote(batch) for batch in batches])
-        return self.engine.score(
-            lambda pixels, rows: {"batch-vote (leaks labels)": self._logits(pixels, voted[rows])},
-            images,
-        )
+        voted = torch.cat([majority_vote(batch) for batch in batches])
+        return {"batch-vote (leaks labels)": map_prompted(self.engine, self._logits, images, voted)}
 
     def prompt_weights(self, images: ImageSet) -> Tensor:
+        """Return (images, prompts), with 1 for the prompts that an image chooses."""
         return F.one_hot(self._choices(images), self.settings.pool_size).sum(1).float().cpu()
 
+    def _nearest(self, queries: Tensor) -> Tensor:
+        """Return each query's choice among the prompts that have been trained."""
+        return self.pool.nearest(queries, self.slots.stop if self.slots else None)
+
     def _choices(self, images: ImageSet) -> Tensor:
-        return self.pool.nearest(self.encode(images).to(self.engine.device), self.trained_slots)
-
-    def _start_rows(self, stage: Stage) -> None:
-        def encode(images: ImageSet) -> Tensor:
-            choices = self._choices(images)
-
-            def prompted(pixels: Tensor, rows: slice) -> dict[str, Tensor]:
-                return {"features": self.prompted(pixels, self.pool(choices[rows]))}
-
-            return self.engine.score(prompted, images)["features"]
-
-        self.settings.start_rows(self.head, stage.images, stage.known, encode)
+        return self._nearest(self.encode(images).to(self.engine.device))
 
     def _logits(self, pixels: Tensor, choices: Tensor) -> Tensor:
-        return self.head(self.prompted(pixels, self.pool(choices)))
+        return self.head(self.prompted(pixels, choices))
+
+
+def map_prompted(
+    engine: Engine, function: Callable[[Tensor, Tensor], Tensor], images: ImageSet, cues: Tensor
+) -> Tensor:
+    """Apply `function` to images and their rows of `cues`, which decide their prompts."""
+    return engine.score(lambda x, rows: {"outputs": function(x, cues[rows])}, images)["outputs"]

@@ -18,22 +18,37 @@ from cambium.methods.base.method import Method
 
 ENTRY_POINTS = "cambium.methods"
 PACKAGE = Path(__file__).parents[2]
+METHOD_FOLDERS = ("methods", "methods/base", "heads", "parts")
 
 Class = TypeVar("Class", bound=type[Method])
 _registered: dict[str, type[Method]] = {}
 
 
 def register(name: str) -> Callable[[Class], Class]:
-    """Decorates a `Method`, so that `--method`, recipes and saved models find it by this name."""
+    """Give a method a name, under which `--method`, recipes and saved models find it.
+
+    Args:
+        name: Lower-case words and digits, joined by hyphens.
+
+    Returns:
+        A decorator for a subclass of `Method`.
+
+    Example:
+        ```python
+        @cambium.register("my-means")
+        class MyMeans(cambium.FrozenMethod):
+            head_class = MyHead
+        ```
+    """
     if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name):
         raise CambiumError(f"A method's name is lower case with hyphens, unlike {name!r}.")
 
     def decorate(method: Class) -> Class:
-        if not _is_own(method):
-            _import_own()
+        if not _is_built_in(method):
+            _import_built_in()
         # A notebook cell may run again, and one file may be imported under two names.
         taken = _registered.get(name, method)
-        if taken.__qualname__ != method.__qualname__ or _is_own(taken) != _is_own(method):
+        if taken.__qualname__ != method.__qualname__ or _is_built_in(taken) != _is_built_in(method):
             raise CambiumError(f"The name {name!r} belongs to {taken.__module__}.{taken.__name__}.")
         method.name = name
         _registered[name] = method
@@ -43,13 +58,14 @@ def register(name: str) -> Callable[[Class], Class]:
 
 
 def available() -> dict[str, type[Method]]:
-    _import_own()
+    """Return all registered and installed methods by name."""
+    _import_built_in()
     installed = {entry.name for entry in entry_points(group=ENTRY_POINTS)}
     return {name: by_name(name) for name in sorted({*_registered, *installed})}
 
 
 def resolve(method: str | type[Method]) -> type[Method]:
-    """A name, `file.py:Class`, or the class itself."""
+    """Return the method that a name, a `file.py:Class` or a class stands for."""
     if not isinstance(method, str):
         return _named(method)
     path, _, class_name = method.rpartition(":")
@@ -59,11 +75,14 @@ def resolve(method: str | type[Method]) -> type[Method]:
 
 
 def by_name(name: str) -> type[Method]:
-    """Imports nothing but installed packages, so it is safe for a name from a stranger's model."""
+    """Return the method of this name.
+
+    It imports nothing but installed packages, so it is safe for a name from a stranger's model.
+    """
     name = name.lower().replace("_", "-")
-    _import_own(name)
+    _import_built_in(name)
     if name not in _registered:
-        _import_own()
+        _import_built_in()
     if name not in _registered:
         installed = entry_points(group=ENTRY_POINTS)
         for entry in installed.select(name=name):
@@ -78,14 +97,14 @@ def by_name(name: str) -> type[Method]:
 
 
 def source_fingerprint(method: type) -> str | None:
-    """Of the files that define it and its parents, and of the parts and helpers that they import.
+    """Hash the files that define a method and its parents, and the parts that they import.
 
-    None for a method that was defined at a prompt.
+    Return None for a method that was defined at a prompt.
     """
     try:
-        own = Path(inspect.getfile(method)).parent
+        folder = Path(inspect.getfile(method)).parent
         waiting = [sys.modules[parent.__module__] for parent in method.__mro__]
-        homes = [own, *(PACKAGE / name for name in ("methods", "methods/base", "heads", "parts"))]
+        homes = [folder, *(PACKAGE / name for name in METHOD_FOLDERS)]
         contents: plugins.Sources = {}
         neighbours: plugins.Sources = {}
         while waiting:
@@ -104,21 +123,21 @@ def source_fingerprint(method: type) -> str | None:
 
 
 def _module_of(value: object) -> Any:
-    """Not a package, whose contents depend on what else has been imported."""
+    """Return a value's module, but no package: its contents depend on what else is imported."""
     if inspect.isclass(value) or inspect.isfunction(value):
         return sys.modules.get(value.__module__)
     return value if inspect.ismodule(value) and "__path__" not in vars(value) else None
 
 
 @cache
-def _import_own(like: str | None = None) -> None:
-    """All files, or those that begin as this name does, which spares a tenth of the start-up."""
+def _import_built_in(like: str | None = None) -> None:
+    """Import all of Cambium's methods, or to start sooner only the files that begin as `like`."""
     for module in pkgutil.iter_modules(methods.__path__):
         if like is None or module.name[:3] == like.replace("-", "_")[:3]:
             importlib.import_module(f"{methods.__name__}.{module.name}")
 
 
-def _is_own(method: type[Method]) -> bool:
+def _is_built_in(method: type[Method]) -> bool:
     return method.__module__.startswith(f"{methods.__name__}.")
 
 

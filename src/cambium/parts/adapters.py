@@ -1,6 +1,8 @@
-"""Small trained additions to a frozen ViT. Each maps pixels to features."""
+"""Small trained additions to a frozen ViT: their base class, adapters, and scale and shift."""
 
-from typing import Any, Literal, Self, get_args
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, get_args
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -15,7 +17,7 @@ from cambium.settings import Settings
 
 
 def projections(backbone: Backbone, site: Projection, net: Net | None = None) -> list[nn.Linear]:
-    """That layer of each block, in the backbone or in a copy of it."""
+    """Return the linear layer at `site` of each block, in the backbone or in a copy of its net."""
     blocks = [(net or backbone.net).model.blocks[index] for index in range(backbone.depth)]
     if site in ("qkv", "proj"):
         return [getattr(block.attn, site) for block in blocks]
@@ -24,19 +26,42 @@ def projections(backbone: Backbone, site: Projection, net: Net | None = None) ->
     return [getattr(block.mlp, site) for block in blocks]
 
 
-class Adaptation(nn.Module):
+class Adaptation(nn.Module, ABC):
+    """A module from pixels to features: the frozen ViT under a subclass's `insertions`.
+
+    The ViT is not among its parameters, so training, copying and saving it are cheap.
+
+    Args:
+        backbone: The engine's backbone, which must be a plain ViT.
+
+    Example:
+        ```python
+        class ShiftedPatches(Adaptation):
+            def __init__(self, backbone):
+                super().__init__(backbone)
+                self.shift = nn.Parameter(torch.zeros(backbone.width))
+
+            def insertions(self):
+                return Insertions(after_patches=lambda patches: patches + self.shift)
+        ```
+    """
+
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
         self.backbone = backbone
 
+    @abstractmethod
     def insertions(self) -> Insertions:
-        raise NotImplementedError
+        """Return what to put into the ViT. It is called in every forward pass."""
 
-    def forward(self, pixels: Tensor, **reading: Any) -> Tensor:
-        return self.backbone.net(pixels, self.insertions(), **reading)
+    def forward(self, pixels: Tensor, **options: Any) -> Tensor:
+        """Return the features. `options` are the ViT's, such as `taps` and `readout`."""
+        return self.backbone.net(pixels, self.insertions(), **options)
 
 
-class AdapterShape(Settings):
+class AdapterSettings(Settings):
+    """The settings of `Adapters`, for a method's own to extend."""
+
     bottleneck: PositiveInt = 64
     """The width inside an adapter."""
     adapter_scale: PositiveFloat = 0.1
@@ -50,8 +75,10 @@ class Adapter(nn.Module):
 
     def __init__(self, width: int, bottleneck: int, scale: float, dropout: float) -> None:
         super().__init__()
-        self.down, self.up = nn.Linear(width, bottleneck), nn.Linear(bottleneck, width)
-        self.dropout, self.scale = Dropout(dropout), scale
+        self.down = nn.Linear(width, bottleneck)
+        self.up = nn.Linear(bottleneck, width)
+        self.dropout = Dropout(dropout)
+        self.scale = scale
         for parameter in (self.down.bias, self.up.weight, self.up.bias):
             nn.init.zeros_(parameter)
 
@@ -60,7 +87,19 @@ class Adapter(nn.Module):
 
 
 class Adapters(Adaptation):
-    """An adapter beside the MLP of every block."""
+    """A bottleneck adapter beside the MLP of every block. It changes nothing at the start.
+
+    Args:
+        backbone: The engine's backbone.
+        bottleneck: The width inside an adapter.
+        scale: Multiplies an adapter's output.
+        dropout: The rate of dropout inside an adapter.
+
+    Example:
+        ```python
+        self.net = Adapters(engine.backbone, bottleneck=64, scale=0.1, dropout=0.1)
+        ```
+    """
 
     def __init__(self, backbone: Backbone, bottleneck: int, scale: float, dropout: float) -> None:
         super().__init__(backbone)
@@ -69,11 +108,18 @@ class Adapters(Adaptation):
         )
 
     @classmethod
-    def shaped(cls, backbone: Backbone, shape: AdapterShape) -> Self:
-        return cls(backbone, shape.bottleneck, shape.adapter_scale, shape.dropout)
+    def from_settings(cls, backbone: Backbone, settings: AdapterSettings) -> Self:
+        """Return the adapters that a method's settings describe."""
+        return cls(backbone, settings.bottleneck, settings.adapter_scale, settings.dropout)
 
     def insertions(self) -> Insertions:
         return Insertions(blocks={i: BlockInsertions(adapter=a) for i, a in enumerate(self.blocks)})
+
+
+def stacked_parameters(modules: Sequence[nn.Module]) -> Iterator[Tensor]:
+    """Yield each parameter of modules of one shape, with the modules along a new first axis."""
+    for versions in zip(*(module.parameters() for module in modules), strict=True):
+        yield torch.stack(versions).detach()
 
 
 class ScaleShift(nn.Module):
@@ -90,43 +136,32 @@ class ScaleShift(nn.Module):
 
 
 class ScalesAndShifts(Adaptation):
-    """Scale and shift after every linear layer and LayerNorm (SSF, Lian et al., 2022)."""
+    """A scale and a shift after every linear layer and LayerNorm (SSF, Lian et al., 2022).
+
+    Args:
+        backbone: The engine's backbone.
+
+    Example:
+        ```python
+        self.net = ScalesAndShifts(engine.backbone)
+        ```
+    """
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
-        width, hidden = backbone.width, projections(backbone, "fc1")[0].out_features
+        width = backbone.width
+        hidden = projections(backbone, "fc1")[0].out_features
         widths = dict.fromkeys(get_args(Site), width) | {"qkv": 3 * width, "fc1": hidden}
-        self.patches, self.norm = ScaleShift(width), ScaleShift(width)
+        self.patches = ScaleShift(width)
+        self.norm = ScaleShift(width)
         self.blocks = nn.ModuleList(
             nn.ModuleDict({site: ScaleShift(size) for site, size in widths.items()})
             for _ in range(backbone.depth)
         )
 
     def insertions(self) -> Insertions:
-        blocks = {
-            index: BlockInsertions(
-                after={site: sites.get_submodule(site) for site in get_args(Site)}
-            )
-            for index, sites in enumerate(self.blocks)
-        }
+        blocks = {}
+        for index, layers in enumerate(self.blocks):
+            after = {site: layers.get_submodule(site) for site in get_args(Site)}
+            blocks[index] = BlockInsertions(after=after)
         return Insertions(blocks=blocks, after_patches=self.patches, after_norm=self.norm)
-
-
-class VisualPrompts(Adaptation):
-    """Trained tokens: one set carried through, or a set for each block (VPT, Jia et al., 2022)."""
-
-    def __init__(
-        self, backbone: Backbone, count: int, deep: bool, start: Literal["random", "zero"]
-    ) -> None:
-        super().__init__(backbone)
-        self.deep = deep
-        tokens = torch.zeros(backbone.depth if deep else 1, 1, count, backbone.width)
-        if start == "random":
-            bound = (3 / backbone.width) ** 0.5
-            tokens.uniform_(-bound, bound)
-        self.tokens = nn.Parameter(tokens)
-
-    def insertions(self) -> Insertions:
-        if not self.deep:
-            return Insertions(prompts=self.tokens[0])
-        return Insertions(blocks={i: BlockInsertions(tokens=t) for i, t in enumerate(self.tokens)})
