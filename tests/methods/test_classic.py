@@ -13,6 +13,7 @@ from cambium import CambiumError, Model
 from cambium.data.stage import Stage
 from cambium.engine.trainer import Trainer
 from cambium.methods.agem import projected
+from cambium.methods.base.finetune import NetMethod
 from cambium.methods.lwm import grad_cam
 
 STAGES = [digits(labels, slice(20)) for labels in ([0, 1], [2, 3], [4, 5])]
@@ -303,3 +304,16 @@ def test_a_memory_beats_fine_tuning_by_a_wide_margin(method):
         return (model.scores(TEST)["head"].argmax(1).numpy() == TEST.labels).mean()
 
     assert accuracy(method) > accuracy("finetune") + 0.2
+
+
+def test_a_net_method_is_scored_online_only_if_it_says_that_it_can_be():
+    class Peeking(NetMethod):
+        name = "peeking"
+
+        def learn(self, stage):
+            self.start_rows(stage.images, stage.known)
+
+    with pytest.raises(CambiumError, match="cannot be scored online"):
+        Peeking.require_online(boundaries_given=True)
+    Peeking.offers = frozenset({"online-scoring"})
+    Peeking.require_online(boundaries_given=True)

@@ -14,7 +14,6 @@ from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
 from cambium.methods.base.finetune import NetMethod
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.memory import ImageMemory
 
@@ -32,7 +31,7 @@ class AGEM(NetMethod):
         """Stored images behind each reference gradient."""
 
     needs = NetMethod.needs | {"stored-images"}
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     forgets = True  # it keeps the old loss from rising at first order only
     settings: Settings
 

@@ -4,8 +4,7 @@ Buzzega, Boschini, Porrello, Abati and Calderara, "Dark Experience for General C
 a Strong, Simple Baseline", arXiv 2004.07211.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -40,8 +39,7 @@ class DarkExperienceReplay(ReplayMethod):
         least_crop: float | None = Field(0.7, gt=0, le=1)
         """The smallest share of an image that a random crop covers, if not the view's."""
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {
-        **ReplayMethod.from_scratch,
+    from_scratch = ReplayMethod.from_scratch | {
         "optimizer": "sgd",
         "alpha": 0.3,
         "least_crop": None,
@@ -67,11 +65,7 @@ class DERPlusPlus(DarkExperienceReplay):
         alpha: NonNegativeFloat = 0.1
         beta: NonNegativeFloat = 1.0
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {
-        **DarkExperienceReplay.from_scratch,
-        "alpha": 0.2,
-        "beta": 0.5,
-    }
+    from_scratch = DarkExperienceReplay.from_scratch | {"alpha": 0.2, "beta": 0.5}
 
 
 def dark_replay_step(

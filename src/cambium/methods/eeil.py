@@ -4,9 +4,7 @@ Castro, Marín-Jiménez, Guil, Schmid and Alahari, "End-to-End Incremental Learn
 arXiv 1807.09536. `memory_size` is their static memory and `memory_per_class` their dynamic one.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -20,7 +18,6 @@ from cambium.engine.loss_output import Named
 from cambium.engine.optimising import Schedule
 from cambium.engine.trainer import Trainer
 from cambium.methods.base.exemplar import ExemplarNetMethod
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.parts.exemplars import Selector
@@ -53,8 +50,8 @@ class EEIL(ExemplarNetMethod):
         noise: NonNegativeFloat = 0.0
         """In epoch e, noise of deviation this / (1 + e)^0.55 joins the batch's summed gradient."""
 
-    offers = frozenset[Offer]({"online-scoring"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "noise": 0.3}
+    offers = frozenset({"online-scoring"})
+    from_scratch = AS_PUBLISHED | {"lr": 0.1, "noise": 0.3}
     settings: Settings
 
     def learn(self, stage: Stage) -> None:

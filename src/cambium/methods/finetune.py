@@ -8,7 +8,6 @@ from pydantic import NonNegativeFloat
 
 from cambium.data.stage import Stage
 from cambium.methods.base.finetune import NetMethod, Softmax
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 
 
@@ -21,7 +20,7 @@ class Finetune(NetMethod):
         first_weight_decay: NonNegativeFloat | None = 5e-4
         softmax: Softmax = "current"
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     forgets = True
 
     def learn(self, stage: Stage) -> None:

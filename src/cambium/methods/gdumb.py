@@ -4,8 +4,7 @@ Prabhu, Torr and Dokania, "GDumb: A Simple Approach that Questions Our Progress 
 Learning", ECCV 2020.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -39,12 +38,7 @@ class GDumb(NetMethod):
         """The share of batches in which each image gets a patch of another (Yun et al., 2019)."""
 
     needs = NetMethod.needs | {"stored-images"}
-    from_scratch: ClassVar[Mapping[str, Any]] = {
-        **AS_PUBLISHED,
-        "lr": 0.05,
-        "min_lr": 5e-4,
-        "epochs": 127,
-    }
+    from_scratch = AS_PUBLISHED | {"lr": 0.05, "min_lr": 5e-4, "epochs": 127}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.methods.base.exemplar import ExemplarNetMethod
-from cambium.methods.base.method import Inputs, Offer, Scores
+from cambium.methods.base.method import Inputs, Scores
 from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation
 
@@ -29,7 +29,7 @@ class ICaRL(ExemplarNetMethod):
         temperature: PositiveFloat = 2.0
         """Softens both sides of PILOT's distillation."""
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     settings: Settings
 
     def learn(self, stage: Stage) -> None:

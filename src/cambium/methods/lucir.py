@@ -5,8 +5,6 @@ CVPR 2019.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -43,7 +41,7 @@ class LUCIR(ExemplarNetMethod):
         imprint: bool = True
         """Start each later class's row at the mean of its features."""
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.1, "scale": 1.0}
+    from_scratch = AS_PUBLISHED | {"lr": 0.1, "scale": 1.0}
     settings: Settings
     head: CosineHead
 

@@ -10,7 +10,6 @@ from cambium.data.stage import Stage
 from cambium.engine.batches import Batch
 from cambium.engine.loss_output import Named
 from cambium.methods.base.finetune import NetMethod, Softmax
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.losses import distillation_by_head
 
@@ -30,7 +29,7 @@ class LwF(NetMethod):
         by_stage_count: bool = False
         """Weigh the two terms 1/t and (1 - 1/t) τ² in stage t, as van de Ven and Tolias do."""
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     forgets = True  # no image ever sets an old class against a new one
     settings: Settings
 

@@ -16,7 +16,6 @@ from cambium.engine.core import Engine
 from cambium.engine.loss_output import Named
 from cambium.errors import UnsuitableError
 from cambium.methods.base.finetune import NetMethod
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.methods.lwf import LwF, lwf_terms
 from cambium.parts.snapshots import frozen_copy
@@ -30,7 +29,7 @@ class LwM(NetMethod):
         attention: NonNegativeFloat = 1.0
         """γ, the weight of the L1 distance between the two nets' maps."""
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     forgets = True  # no image ever sets an old class against a new one
     settings: Settings
 

@@ -1,7 +1,7 @@
 """Multiple models: a net of its own for each stage, frozen afterwards."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -47,7 +47,7 @@ class MultipleModels(Method):
         """What the nets are compared by. A net of one class always has the probability 1."""
 
     needs = NetMethod.needs
-    from_scratch: ClassVar[Mapping[str, Any]] = NetMethod.from_scratch
+    from_scratch = NetMethod.from_scratch
     forgets = True  # each net stays as it is, but nothing teaches it to yield to another
     settings: Settings
 

@@ -9,7 +9,6 @@ import numpy as np
 from cambium.data.stage import Stage
 from cambium.engine.core import Engine
 from cambium.methods.base.finetune import NetMethod
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.exemplars import Budget, Exemplars, Selector
 
@@ -22,7 +21,7 @@ class NaiveRehearsal(NetMethod):
         selector: Selector = "random"
 
     needs = NetMethod.needs | {"stored-images"}
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)

@@ -6,8 +6,6 @@ https://github.com/mostafaelaraby/Real-DEEL-Dark-Experience
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -42,8 +40,7 @@ class RealDEEL(ReplayMethod):
         """Adam's rate in them."""
 
     needs = ReplayMethod.needs | {"boundaries", "plan"}
-    from_scratch: ClassVar[Mapping[str, Any]] = {
-        **AS_PUBLISHED,
+    from_scratch = AS_PUBLISHED | {
         "lr": 3.4e-4,
         "optimizer": "adam",
         "alpha": 1.2,

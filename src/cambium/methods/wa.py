@@ -8,7 +8,6 @@ from pydantic import PositiveFloat
 
 from cambium.data.stage import Stage
 from cambium.methods.base.exemplar import ExemplarNetMethod, weighted_distillation_loss
-from cambium.methods.base.method import Offer
 from cambium.methods.base.registry import register
 from cambium.parts.heads import LinearHead
 
@@ -21,7 +20,7 @@ class WeightAligning(ExemplarNetMethod):
         temperature: PositiveFloat = 2.0
         """Softens both sides of the distillation."""
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     settings: Settings
     head: LinearHead
 

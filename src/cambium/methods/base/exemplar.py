@@ -1,7 +1,6 @@
 """The base classes of the methods that keep exemplars, and score by their means beside a head."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -29,7 +28,7 @@ class ExemplarMethod(Method):
         first_weight_decay: NonNegativeFloat | None = 5e-4
 
     needs = frozenset[Need]({"boundaries", "stored-images"})
-    from_scratch: ClassVar[Mapping[str, Any]] = NetMethod.from_scratch
+    from_scratch = NetMethod.from_scratch
     settings: Settings
     head: ImprintableHead
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -58,7 +58,7 @@ class NetMethod(Method):
             return max(layout.total, planned)
 
     needs = frozenset[Need]({"boundaries"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.03}
+    from_scratch = AS_PUBLISHED | {"lr": 0.03}
     settings: Settings
     groups: Tensor
     """Classes of one group share a `current` softmax: the stage that brought each."""

@@ -16,7 +16,6 @@ from cambium.engine.loss_output import Named
 from cambium.engine.step import TrainableParts
 from cambium.engine.trainer import Step
 from cambium.methods.base.finetune import NetMethod, Softmax
-from cambium.methods.base.method import Offer
 from cambium.nets import kernels
 from cambium.parts.regularization import (
     FisherLabel,
@@ -37,7 +36,7 @@ class PenaltyMethod(NetMethod):
         strength: NonNegativeFloat = 1.0
         """λ, the weight of the penalty."""
 
-    offers = frozenset[Offer]({"online-scoring"})
+    offers = frozenset({"online-scoring"})
     forgets = True  # the heads of different stages never meet, so only a known task is safe
     settings: Settings
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class ReplayMethod(StreamMethod):
         """Images in a batch from the memory; by default `batch_size`."""
 
     needs = frozenset[Need]({"stored-images"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 0.03, "momentum": 0}
+    from_scratch = AS_PUBLISHED | {"lr": 0.03, "momentum": 0}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine, head: LinearHead | None = None) -> None:
