@@ -10,19 +10,14 @@ from timm.models.vision_transformer import VisionTransformer
 from torch.nn import functional as F
 
 import cambium
-from cambium.data.objects import read_pair
-from cambium.data.splits import Splits
-from cambium.engine.optimising import Training
-from cambium.engine.trainer import Trainer
-from cambium.parts.heads import CosineHead
-from cambium.parts.losses import local_cross_entropy
+from cambium.parts import CosineHead, local_cross_entropy
 
 
 @cambium.register("tuned-means")
 class TunedMeans(cambium.Method):
     """A cosine head whose new rows start at the class means and are then trained."""
 
-    class Settings(Training, cambium.Method.Settings):
+    class Settings(cambium.Training, cambium.Method.Settings):
         epochs: int = 2
         lr: float = 1e-3
         sharpness: float = 10.0
@@ -45,7 +40,7 @@ class TunedMeans(cambium.Method):
             scores = self.settings.sharpness * self.head(self.engine.backbone.net(batch.pixels))
             return {"ce": local_cross_entropy(scores, batch.labels, stage.present)}
 
-        Trainer(self.engine, self, self.settings).fit(loss, stage.images)
+        cambium.Trainer(self.engine, self, self.settings).fit(loss, stage.images)
 
     def forward(self, inputs):
         return {"head": self.head(inputs["features"])}
@@ -56,9 +51,9 @@ def inverted_digits(data_dir):
     """300 digits, dark on light."""
     digits = load_digits()
     images, labels = 1 - digits.images / 16, digits.target
-    return Splits(
-        read_pair(images[:200], labels[:200]), read_pair(images[200:300], labels[200:300])
-    )
+    train = cambium.read_pair(images[:200], labels[:200])
+    test = cambium.read_pair(images[200:300], labels[200:300])
+    return cambium.Splits(train, test)
 
 
 @timm.models.register_model

@@ -15,7 +15,7 @@ import typer
 from helpers import PILOT, TINY_VIT, digits, renamed, write_folders
 
 import cambium
-from cambium import defaults
+from cambium import defaults, parts
 from cambium.cli.main import app
 from cambium.model.options import ModelOptions
 
@@ -30,7 +30,7 @@ def blocks(page, language):
 def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     programs = {"python": [sys.executable], "cambium": [sys.executable, "-m", "cambium"]}
-    for line in blocks("docs/extending.md", "sh")[0].replace("\\\n", "").splitlines():
+    for line in blocks("docs/extending.md", "sh")[-1].replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line)
         subprocess.run([*programs[program], *arguments], cwd=tmp_path, check=True)
     (results,) = tmp_path.glob("runs/*/results.json")
@@ -40,8 +40,28 @@ def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
         "tuned-means",
     )
     assert result["final_accuracy"] > 30  # chance is 10
-    check = blocks("docs/extending.md", "python")[0]
+    check = "import cambium; cambium.check_method('examples/extensions.py:TunedMeans')"
     subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
+
+
+def test_the_tutorials_methods_keep_the_contract(tmp_path):
+    """They run in a process of their own, since they register their names."""
+    *definitions, use, checks = blocks("docs/extending.md", "python")
+    (tmp_path / "my_methods.py").write_text("\n".join(definitions), "utf-8")
+    write_folders(tmp_path / "north", digits([0, 1], slice(3)))
+    write_folders(tmp_path / "south", digits([1, 2], slice(3, 5)))
+    program = [sys.executable, "-c", use + checks]
+    printed = subprocess.run(program, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
+    assert printed.stdout == "{'1': 5, '2': 2}\n"
+    imported = re.findall(r"^(?:from|import) (cambium\S*)", "".join(definitions), re.M)
+    assert set(imported) == {"cambium", "cambium.parts"}
+
+
+def test_the_tutorial_lists_every_exported_part():
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
+    for name in parts.__all__:
+        assert "Example:" in getattr(parts, name).__doc__, name
+        assert re.search(rf"`{name}\b", page), name
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 from .data.images import ImageSet as ImageSet
 from .data.named import register_dataset as register_dataset
+from .data.objects import read_pair as read_pair
 from .data.splits import Splits as Splits
 from .data.stage import Layout as Layout
 from .data.stage import Stage as Stage
@@ -9,9 +10,11 @@ from .engine.batches import Batch as Batch
 from .engine.core import Engine as Engine
 from .engine.loss_output import LossOutput as LossOutput
 from .engine.optimising import Training as Training
+from .engine.state import VariableState as VariableState
 from .engine.trainer import Trainer as Trainer
 from .errors import CambiumError as CambiumError
 from .errors import RejectedError as RejectedError
+from .errors import UnsuitableError as UnsuitableError
 from .experiments.results import challenge as challenge
 from .experiments.rl.agent import load_agent as load_agent
 from .experiments.rl.runner import rl as rl
@@ -22,6 +25,8 @@ from .experiments.ultrametric.plots import plot_ultrametric as plot_ultrametric
 from .experiments.ultrametric.runner import ultrametric as ultrametric
 from .heads.base import Head as Head
 from .heads.statistics import StatisticsHead as StatisticsHead
+from .methods.base.alignment import AlignedMethod as AlignedMethod
+from .methods.base.finetune import NetMethod as NetMethod
 from .methods.base.frozen import AdaptedMethod as AdaptedMethod
 from .methods.base.frozen import FrozenMethod as FrozenMethod
 from .methods.base.method import Method as Method

@@ -21,6 +21,15 @@ class VariableState(nn.Module):
 
     They stay where they are put: `.to(device)` does not move them, and loading leaves them on
     the CPU.
+
+    Args:
+        **tensors: The first contents of `tensors`, a dict that may be changed freely.
+
+    Example:
+        ```python
+        self.kept = cambium.VariableState(features=torch.zeros(0, width))  # in __init__
+        self.kept.tensors["features"] = torch.cat([self.kept.tensors["features"], features])
+        ```
     """
 
     def __init__(self, **tensors: Tensor) -> None:

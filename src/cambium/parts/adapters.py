@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from cambium.engine.randomness import Dropout
 from cambium.errors import UnsuitableError
 from cambium.nets.backbone import Backbone
-from cambium.nets.insertions import BlockInsertions, Insertions, Projection, Site
+from cambium.nets.insertions import BlockInsertions as BlockInsertions  # for `cambium.parts`
+from cambium.nets.insertions import Insertions as Insertions
+from cambium.nets.insertions import Projection, Site
 from cambium.nets.net import Net
 from cambium.settings import Settings
 

@@ -35,6 +35,10 @@ class AlignedMethod(Method):
     A subclass sets `net`, and writes its `learn` from the steps here. Without `align_epochs` no
     Gaussians are kept, and the trained head predicts.
 
+    Args:
+        settings: An instance of the class's `Settings`.
+        engine: What it works with.
+
     Example:
         ```python
         def learn(self, stage):
