@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from cambium.model.streaming import Stream
 from helpers import MINI_VIT, PILOT, SMALL, TINY, digits, small_model
 from torch import nn
 from torch.nn import functional as F
@@ -135,7 +134,7 @@ def test_more_photos_of_one_known_class_are_declined_by_a_stage_softmax():
 @pytest.mark.parametrize("method", ["er", "er-ace", "derpp"])
 def test_a_stream_starts_each_row_once_from_the_first_batch_of_its_class(method, tmp_path):
     def feed(model, images):
-        list(Stream(model.engine, images).feed(model, [np.arange(len(images))]))
+        list(model.learn_stream(model.stream_loader(images), [[np.arange(len(images))]]))
 
     model = Model(method, settings={"head_start": "means", "lr": 1e-12}, **TINY)
     first, later = digits([0, 1]), digits([0, 1, 2], slice(10, 20))
