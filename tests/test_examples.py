@@ -40,12 +40,11 @@ def test_a_method_a_dataset_and_a_backbone_from_outside(tmp_path):
         "tuned-means",
     )
     assert result["final_accuracy"] > 30  # chance is 10
-    check = "import cambium; cambium.check_method('examples/extensions.py:TunedMeans')"
-    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
 
 
 def test_the_tutorials_methods_keep_the_contract(tmp_path):
     """They run in a process of their own, since they register their names."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     *definitions, use, checks = blocks("docs/extending.md", "python")
     (tmp_path / "my_methods.py").write_text("\n".join(definitions), "utf-8")
     write_folders(tmp_path / "north", digits([0, 1], slice(3)))

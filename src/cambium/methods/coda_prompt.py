@@ -5,7 +5,7 @@ Continual Learning", arXiv 2211.13218.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -51,7 +51,7 @@ class CodaPrompt(Method):
         """The weight of the penalty on components that are not orthonormal."""
 
     needs = frozenset({"vit", "boundaries", "plan"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 1e-3}
+    from_scratch = AS_PUBLISHED | {"lr": 1e-3}
     reads_pixels = True
     settings: Settings
 

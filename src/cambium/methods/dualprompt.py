@@ -5,9 +5,7 @@ Wang et al., "DualPrompt: Complementary Prompting for Rehearsal-free Continual L
 only experts that have been trained can be chosen.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
@@ -38,7 +36,7 @@ class DualPrompt(PoolMethod):
         expert_blocks: tuple[NonNegativeInt, ...] = (2, 3, 4)
         """The blocks with an expert's prefix; one in both lists gets the general prefix."""
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "lr": 1e-3}
+    from_scratch = AS_PUBLISHED | {"lr": 1e-3}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

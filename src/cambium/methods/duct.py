@@ -5,7 +5,6 @@ Learning", arXiv 2410.00911; as PILOT carries it over to new classes.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -56,7 +55,7 @@ class DUCT(Method):
             return super().lr_at(epoch) / (3 if epoch < self.slow_epochs else 1)
 
     needs = frozenset[Need]({"boundaries"})
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "transport": 0.25}
+    from_scratch = AS_PUBLISHED | {"transport": 0.25}
     settings: Settings
     mixed: Tensor
     """The head's rows after the transport."""

@@ -5,7 +5,7 @@ Learning", arXiv 2403.12030.
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -50,7 +50,7 @@ class EASE(Method):
         """Stages beyond this many train none."""
 
     needs = frozenset[Need]({"vit", "boundaries"})
-    from_scratch: ClassVar[Mapping[str, Any]] = AS_PUBLISHED
+    from_scratch = AS_PUBLISHED
     settings: Settings
     prototypes: Tensor
     """(spaces, classes, D). The spaces are the adapters, and then perhaps the bare backbone."""

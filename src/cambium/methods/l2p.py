@@ -4,9 +4,8 @@ Wang et al., "Learning to Prompt for Continual Learning", arXiv 2112.08654. As i
 the paper's penalty on prompts that are chosen often.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -29,11 +28,7 @@ class L2P(PoolMethod):
         readout: Literal["prompts", "class", "class+prompts", "patches"] = "class"
         """The output tokens whose mean the head reads."""
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {
-        **AS_PUBLISHED,
-        "lr": 0.001875,
-        "readout": "prompts",
-    }
+    from_scratch = AS_PUBLISHED | {"lr": 0.001875, "readout": "prompts"}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:

@@ -6,39 +6,31 @@ code also merges in every forward pass, so that testing changes the model.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 from torch.nn import functional as F
 
 from cambium.data.stage import Layout, Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.optimising import Schedule
 from cambium.heads.statistics import ClassStatistics
-from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.alignment import SnapshotMethod
 from cambium.methods.base.method import Inputs, Scores
 from cambium.methods.base.registry import register
-from cambium.parts.adapters import Adapters, AdapterSettings, stacked_parameters
 from cambium.parts.heads import cosine
-from cambium.parts.snapshots import trainable_copy
 
 TEMPERATURE = 0.8
 ROUNDS = 4
 
 
 @register("mos")
-class MOS(AlignedMethod):
+class MOS(SnapshotMethod):
     """Keeps an adapter for each stage; an image moves to that of the class it is given."""
 
-    class Settings(AdapterSettings, AlignedMethod.Settings):
-        bottleneck: PositiveInt = 16
-        schedule: Schedule = "cosine"
-        align_epochs: NonNegativeInt = 30
-        align_lr: PositiveFloat = 0.005
+    class Settings(SnapshotMethod.Settings):
         lr: PositiveFloat = 0.03
         batch_size: PositiveInt = 48
         head_lr_scale: PositiveFloat = 0.1
@@ -50,25 +42,16 @@ class MOS(AlignedMethod):
         ensemble: bool = True
         """Add the probabilities of the class means under the first adapter."""
 
-    needs = AlignedMethod.needs | {"vit"}
     reads_pixels = True
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.snapshots: Any = nn.ModuleList([Adapters.from_settings(engine.backbone, settings)])
         self.first = ClassStatistics(engine.backbone.width)
         """The class means under the first adapter."""
 
-    @property
-    def net(self) -> Adapters:  # type: ignore[override]
-        """The newest adapter."""
-        return self.snapshots[-1]
-
     def grow(self, layout: Layout) -> None:
         super().grow(layout)
-        if layout.index:
-            self.snapshots.append(trainable_copy(self.net.requires_grad_(False)))
         self.first.grow(layout.total)
 
     def learn(self, stage: Stage) -> None:
@@ -82,7 +65,7 @@ class MOS(AlignedMethod):
             ce = self.cross_entropy(features, batch.labels, present)
             return {"ce": ce, "contrast": self.settings.contrast * apart}
 
-        earlier = [stack.mean(0) for stack in stacked_parameters(self.snapshots[:-1])]
+        earlier = [stack.mean(0) for stack in self.stacked_parameters(stage.index)]
         before = self.features_before_tuning(stage)
         with self.training_present_rows(stage):
             trainer = self.trainer(stage, whole_batches=self.settings.contrast > 0)

@@ -4,9 +4,6 @@ Zhang, Wang, Kang, Chen and Wei, "SLCA: Slow Learner with Classifier Alignment f
 Learning on a Pre-trained Model", arXiv 2303.05118.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from cambium.data.stage import Stage
@@ -31,7 +28,7 @@ class SLCA(AlignedMethod):
         age_shrink: float = Field(0.1, ge=0, lt=1)
         logit_norm: PositiveFloat | None = 0.1
 
-    from_scratch: ClassVar[Mapping[str, Any]] = {**AS_PUBLISHED, "net_lr_scale": 1.0}
+    from_scratch = AS_PUBLISHED | {"net_lr_scale": 1.0}
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)

@@ -6,34 +6,28 @@ Class-Incremental Learning", arXiv 2508.08165.
 
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
 from torch.nn import functional as F
 
-from cambium.data.stage import Layout, Stage
+from cambium.data.stage import Stage
 from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
-from cambium.engine.optimising import Schedule
-from cambium.methods.base.alignment import AlignedMethod
+from cambium.methods.base.alignment import SnapshotMethod
 from cambium.methods.base.method import Inputs, Scores
 from cambium.methods.base.registry import register
-from cambium.parts.adapters import Adapters, AdapterSettings, stacked_parameters
-from cambium.parts.snapshots import frozen_copy, trainable_copy
+from cambium.parts.snapshots import frozen_copy
 
 
 @register("tuna")
-class TUNA(AlignedMethod):
+class TUNA(SnapshotMethod):
     """Keeps an adapter for each stage, and predicts by the surest and by a merged one."""
 
-    class Settings(AdapterSettings, AlignedMethod.Settings):
-        bottleneck: PositiveInt = 16
-        schedule: Schedule = "cosine"
-        align_epochs: NonNegativeInt = 30
-        align_lr: PositiveFloat = 0.005
+    class Settings(SnapshotMethod.Settings):
         epochs: NonNegativeInt = 15
         batch_size: PositiveInt = 16
         head: Literal["linear", "cosine"] = "cosine"
@@ -41,23 +35,11 @@ class TUNA(AlignedMethod):
         orthogonality: NonNegativeFloat = 0.0
         """The weight of the overlap with earlier adapters; it falls by a factor e each stage."""
 
-    needs = AlignedMethod.needs | {"vit"}
     settings: Settings
 
     def __init__(self, settings: Settings, engine: Engine) -> None:
         super().__init__(settings, engine)
-        self.snapshots: Any = nn.ModuleList([Adapters.from_settings(engine.backbone, settings)])
         self.universal = frozen_copy(self.net)
-
-    @property
-    def net(self) -> Adapters:  # type: ignore[override]
-        """The newest adapter."""
-        return self.snapshots[-1]
-
-    def grow(self, layout: Layout) -> None:
-        super().grow(layout)
-        if layout.index:
-            self.snapshots.append(trainable_copy(self.net.requires_grad_(False)))
 
     def learn(self, stage: Stage) -> None:
         present = stage.present
@@ -86,7 +68,7 @@ class TUNA(AlignedMethod):
     @torch.no_grad()
     def _merge_adapters(self) -> None:
         """Give each universal weight the adapters' largest value with the sign of their mean."""
-        stacks = stacked_parameters(self.snapshots)
+        stacks = self.stacked_parameters(len(self.snapshots))
         for parameter, stack in zip(self.universal.parameters(), stacks, strict=True):
             parameter.copy_(torch.where(stack.mean(0) > 0, stack.amax(0), stack.amin(0)))
 

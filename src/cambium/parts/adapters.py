@@ -1,7 +1,6 @@
 """Small trained additions to a frozen ViT: their base class, adapters, and scale and shift."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
 from typing import Any, Self, get_args
 
 import torch
@@ -116,12 +115,6 @@ class Adapters(Adaptation):
 
     def insertions(self) -> Insertions:
         return Insertions(blocks={i: BlockInsertions(adapter=a) for i, a in enumerate(self.blocks)})
-
-
-def stacked_parameters(modules: Sequence[nn.Module]) -> Iterator[Tensor]:
-    """Yield each parameter of modules of one shape, with the modules along a new first axis."""
-    for versions in zip(*(module.parameters() for module in modules), strict=True):
-        yield torch.stack(versions).detach()
 
 
 class ScaleShift(nn.Module):

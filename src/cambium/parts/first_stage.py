@@ -51,7 +51,7 @@ class Taps(Settings):
         return [tuple(range(-min(n, depth), -1)) for n in (self.blocks, self.patch_blocks + 1)]
 
 
-class TappedNet(nn.Module):
+class Tapped(nn.Module):
     """An adapted net that is read as `like` reads the untouched one."""
 
     def __init__(self, net: nn.Module, like: Pretrained) -> None:

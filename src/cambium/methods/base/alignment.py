@@ -1,4 +1,4 @@
-"""The base of the methods that tune a net on each stage's own classes, and then align the head.
+"""The bases of the methods that tune a net on each stage's own classes, and then align the head.
 
 A softmax over one stage's classes never compares them with the others. Alignment makes up for
 that afterwards, on features drawn from the classes' Gaussians.
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -20,13 +20,15 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.loss_output import Loss
-from cambium.engine.optimising import StagedTraining
+from cambium.engine.optimising import Schedule, StagedTraining
 from cambium.engine.trainer import Trainer
 from cambium.methods.base.method import Inputs, Method, Need, Scores
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
+from cambium.parts.adapters import Adapters, AdapterSettings
 from cambium.parts.alignment import Alignment, ClassGaussians, align_classifier
 from cambium.parts.heads import CosineHead, LinearHead, keeping_rows, normal_weights
 from cambium.parts.losses import local_cross_entropy
+from cambium.parts.snapshots import trainable_copy
 
 
 class AlignedMethod(Method):
@@ -178,3 +180,34 @@ class AlignedMethod(Method):
 
     def _features(self, images: ImageSet) -> Tensor:
         return self.engine.features(images, self.net)
+
+
+class SnapshotMethod(AlignedMethod):
+    """An `AlignedMethod` that keeps each stage's adapter. The next stage goes on from a copy."""
+
+    class Settings(AdapterSettings, AlignedMethod.Settings):
+        bottleneck: PositiveInt = 16
+        schedule: Schedule = "cosine"
+        align_epochs: NonNegativeInt = 30
+        align_lr: PositiveFloat = 0.005
+
+    needs = AlignedMethod.needs | {"vit"}
+
+    def __init__(self, settings: Settings, engine: Engine) -> None:
+        super().__init__(settings, engine)
+        self.snapshots: Any = nn.ModuleList([Adapters.from_settings(engine.backbone, settings)])
+
+    @property
+    def net(self) -> Adapters:  # type: ignore[override]
+        """The newest adapter."""
+        return self.snapshots[-1]
+
+    def grow(self, layout: Layout) -> None:
+        super().grow(layout)
+        if layout.index:
+            self.snapshots.append(trainable_copy(self.net.requires_grad_(False)))
+
+    def stacked_parameters(self, count: int) -> Iterator[Tensor]:
+        """Yield each parameter, with the first `count` snapshots along a new first axis."""
+        for versions in zip(*(each.parameters() for each in self.snapshots[:count]), strict=True):
+            yield torch.stack(versions).detach()

@@ -12,13 +12,7 @@ from cambium.encoders.image import EncoderSpec
 from cambium.engine.core import Engine
 from cambium.heads.base import Head, Mergeable, Removable
 from cambium.methods.base.method import Inputs, Method, Need, Offer, Scores
-from cambium.parts.first_stage import (
-    FirstStage,
-    TappedNet,
-    Taps,
-    build_adaptation,
-    train_adaptation,
-)
+from cambium.parts.first_stage import FirstStage, Tapped, Taps, build_adaptation, train_adaptation
 from cambium.settings import Settings
 
 
@@ -129,7 +123,7 @@ class AdaptedMethod(FrozenMethod):
         if self.settings.with_pretrained or self.adapted is None:
             self._encoders["pretrained"] = untouched
         if self.adapted is not None:
-            self._encoders["adapted"] = TappedNet(self.adapted, untouched)
+            self._encoders["adapted"] = Tapped(self.adapted, untouched)
         return self.settings.feature_width(backbone) * len(self._encoders)
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
