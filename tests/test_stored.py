@@ -65,6 +65,12 @@ def test_a_model_of_format_1_opens_whole(tmp_path):
     assert cambium.load(tmp_path / "model").photos == {"zero": 6}
 
 
+def test_a_stored_model_goes_on_training_as_it_did():
+    settings = cambium.load(FIXTURES / "format-2/reservoir", **RUNTIME).method.settings
+    assert (settings.head_start, settings.least_crop) == ("random", None)
+    assert not (settings.scale_batch_size or settings.scale_epochs)
+
+
 def test_format_2_has_each_kind_of_model():
     kinds = ["default", "exemplars", "gaussians", "graft", "prompts", "reservoir", "share"]
     assert {f"format-2/{kind}" for kind in kinds} <= set(MODELS)

@@ -76,7 +76,8 @@ def test_a_class_fails_if_it_loses_too_much_and_more_than_by_chance(photos, lost
     labels, after = np.arange(12).repeat(photos), np.ones(12 * photos, bool)
     after[:lost] = False
     (loss,) = class_losses(list("abcdefghijkl"), labels, np.ones_like(after), after, max_drop=10)
-    fails = lost > 0.1 * photos and binom.sf(lost - 1, photos, 0.01) < 0.05 / 12
+    chance = binom.sf(lost - 1, photos, max(0.01, 1 / len(labels)))
+    fails = lost > 0.1 * photos and chance < 0.05 / 12
     assert (loss.name, loss.passed) == ("a", not fails)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from cambium.data import named
+from cambium.data import named, names
 from cambium.data.archives import is_archive, open_archive
 from cambium.data.images import ImageSet
 from cambium.data.layouts import read_path
@@ -71,6 +71,9 @@ def read(
     except OSError as error:
         raise CambiumError(f"Cannot read {error.filename or name}: {error.strerror}.") from error
     splits = as_splits(reading, name, choices, purpose)
+    if not choices.literal_labels:
+        known = known_classes if purpose == "learn" else ()
+        names.require_one_spelling(splits.train.classes, known)
     if shown:
         line = printable(describe_reading(reading, name, splits, purpose)).replace("\n", "\\n")
         console.print(line, soft_wrap=True)

@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 
 SAME_FEATURES = 2e-3  # of their length; rounding to 16 bits moves them by a tenth of that
 COMPARED_ROWS = 2048  # at a time
+BEFORE_FORMAT_3 = {
+    "head_start": "random",
+    "least_crop": None,
+    "scale_batch_size": False,
+    "scale_epochs": False,
+}
 
 
 def current_record(manifest: Manifest) -> dict[str, Any]:
@@ -38,6 +44,16 @@ def current_record(manifest: Manifest) -> dict[str, Any]:
         decoding = {"colour_profiles": False, "pixel_range": FULL_RANGE}
         record = record | {"view": decoding | record["view"]}
     return record
+
+
+def current_settings(
+    settings: dict[str, Any], format: int, method_class: type[Method]
+) -> dict[str, Any]:
+    """Return a method's settings, with those that are newer than the format as it then behaved."""
+    if format >= 3:
+        return settings
+    fields = method_class.Settings.model_fields
+    return {name: value for name, value in BEFORE_FORMAT_3.items() if name in fields} | settings
 
 
 def current_state(state: dict[str, Tensor], format: int, method: Method) -> dict[str, Tensor]:

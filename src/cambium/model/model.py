@@ -504,7 +504,8 @@ class Model:
 
         `ancestors` are the fingerprints of the saved versions that it may replace.
         """
-        model = cls.from_engine(engine, method_class, record.settings, record.precision)
+        settings = migrations.current_settings(record.settings, format, method_class)
+        model = cls.from_engine(engine, method_class, settings, record.precision)
         model.plan = record.plan
         state = migrations.current_state(join_chunks(groups["state"]), format, model.method)
         model._load_method(record.totals, state)
@@ -806,6 +807,10 @@ class Model:
         """Give a method that has learnt nothing its saved structure and state."""
         for index, (known, total) in enumerate(zip([0, *totals], totals, strict=False)):
             self.grow(Layout(index, known, total, self.plan))
+        if missing := sorted(self.method.state_dict().keys() - state.keys()):
+            raise CambiumError(
+                f"The saved state does not fit the method: it lacks {some(missing)}."
+            )
         try:
             self.method.load_state_dict(state)
         except RuntimeError as error:

@@ -103,7 +103,8 @@ def class_losses(
     photos = np.bincount(labels, minlength=len(classes))
     right_before = np.bincount(labels[before], minlength=len(classes))
     right_after = np.bincount(labels[after], minlength=len(classes))
-    flip_rate = max(LEAST_FLIP_RATE, (after & ~before).sum() / max(1, len(labels)))
+    turned_right = max(1, int((after & ~before).sum()))  # few photos cannot show a low rate
+    flip_rate = max(LEAST_FLIP_RATE, turned_right / max(1, len(labels)))
     level = FALSE_ALARMS / max(1, int(np.count_nonzero(photos)))
     losses = []
     for label in np.flatnonzero(right_after < right_before):

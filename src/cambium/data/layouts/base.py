@@ -95,8 +95,6 @@ def as_splits(reading: Reading, name: str, choices: Choices, purpose: Purpose) -
                 f"{flag(option)} does not apply: {name} is read as {reading.layout}. Leave it out."
             )
     if reading.ready is not None:
-        if not choices.literal_labels:
-            names.require_one_spelling(reading.ready.train.classes)
         if purpose == "learn":
             reading.leave_out(len(reading.ready.test or ()), "photo", "for testing")
         return reading.ready
