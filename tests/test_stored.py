@@ -68,7 +68,7 @@ def test_a_model_of_format_1_opens_whole(tmp_path):
 def test_a_stored_model_goes_on_training_as_it_did():
     settings = cambium.load(FIXTURES / "format-2/reservoir", **RUNTIME).method.settings
     assert (settings.head_start, settings.least_crop) == ("random", None)
-    assert not (settings.scale_batch_size or settings.scale_epochs)
+    assert (settings.scale_batch_size, settings.scale_epochs) == (False, False)
 
 
 def test_format_2_has_each_kind_of_model():
@@ -88,12 +88,13 @@ def test_a_stored_model_predicts_the_same_and_goes_on_learning(name, stored):
     assert_predicts(model, expected)
 
     files, labels = photos_of("4")
-    model.learn(files, labels)
+    fives = [source.open() for source in digits([5], slice(6)).sources]
+    model.learn(files + fives, labels + ["5"] * 6)
     model.save(folder)
     model = cambium.load(folder, **RUNTIME)
-    assert model.photos == expected["photos"] | {"4": 6}
+    assert model.photos == expected["photos"] | {"4": 6, "5": 6}
     fours, zeros = (
-        np.mean([dict(prediction.top)["4"] for prediction in model.predict(images, top_k=5)])
+        np.mean([dict(prediction.top)["4"] for prediction in model.predict(images, top_k=6)])
         for images in (files, TRAIN / "0")
     )
     assert fours > zeros
