@@ -187,7 +187,7 @@ def test_dualprompt_pairs_each_images_own_keys_and_values():
             blocks = {i: BlockInsertions(prefix=tuple(pair)) for i, pair in enumerate(pairs)}
             features = method.engine.backbone.net(pixels[[image]], Insertions(blocks=blocks))
             assert_close(scores[[image]], method.head(features), atol=1e-4, rtol=1e-4)
-    assert pool.nearest(pool.keys, method.trained_slots).max() == 1  # never an untrained expert
+    assert method._nearest(pool.keys).max() == 1  # never an untrained expert
 
 
 def test_coda_weights_components_by_attended_cosines():
