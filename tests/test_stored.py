@@ -93,11 +93,11 @@ def test_a_stored_model_predicts_the_same_and_goes_on_learning(name, stored):
     model.save(folder)
     model = cambium.load(folder, **RUNTIME)
     assert model.photos == expected["photos"] | {"4": 6, "5": 6}
-    fours, zeros = (
+    on_fours, on_fives = (
         np.mean([dict(prediction.top)["4"] for prediction in model.predict(images, top_k=6)])
-        for images in (files, TRAIN / "0")
+        for images in (files, fives)
     )
-    assert fours > zeros
+    assert on_fours > on_fives
 
 
 @pytest.mark.parametrize("name", DEFAULT_MODELS)
