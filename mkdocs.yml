@@ -55,4 +55,4 @@ nav:
       - architecture.md
       - decisions.md
       - glossary.md
-  - Figures: [results.md, speed.md]
+  - Figures: [results.md, reproductions.md, speed.md]

@@ -9,7 +9,7 @@ from cambium import metrics
 
 def evaluate(scores, labels, totals):
     answers = metrics.Answers.of(scores, labels, totals)
-    return metrics.evaluate(answers, labels, scores.shape[1], totals)
+    return metrics.accuracies(answers, labels, scores.shape[1], totals)
 
 
 def test_evaluation_equals_a_hand_calculation():

@@ -68,7 +68,7 @@ class Answers(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def evaluate(
+def accuracies(
     answers: Answers,
     labels: np.ndarray,
     classes: int,

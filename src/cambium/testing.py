@@ -122,7 +122,7 @@ class _Contract:
         _require(same, "saving, loading and continuing differs from an uninterrupted run")
 
     def learns_a_lone_class(self, folder: str) -> None:
-        """A softmax over one class has no gradient, so such a stage is easily lost in silence."""
+        """Require that a lone class, whose softmax has no gradient, is learnt or declined."""
         model = load(folder, method=self.method, **self.runtime)
         images = _digits(STAGES[2][-1:])
         try:
@@ -147,7 +147,7 @@ class _Contract:
             )
 
     def repeats(self, model: Model) -> None:
-        """This run has other workers and never predicts, so it cannot have seen a test image."""
+        """Require the same result from a run that has other workers and never sees a test image."""
         again = self._new(workers=3)
         for stage in STAGES:
             again.learn(_digits(stage))
@@ -206,7 +206,7 @@ def _digits(labels: Any, rows: slice = slice(TRAIN_PER_CLASS)) -> ImageSet:
 
 
 def _learn_and_discard(model: Model, images: ImageSet) -> None:
-    """After its stage an image is gone, unless the method has stored it."""
+    """Learn a stage whose images are gone afterwards, unless the method has stored them."""
     files = dict(enumerate(source.read() for source in images.sources))
 
     def fetch(row: int) -> bytes:

@@ -10,7 +10,7 @@ from cambium import CambiumError
 from cambium.data.named import DATASETS
 from cambium.experiments import pilot
 from cambium.experiments.configs import one_per_seed
-from cambium.experiments.rl.environments import Spaces, schedule
+from cambium.experiments.rl.environments import Spaces, task_sequence
 from cambium.experiments.rl.runner import runs_of
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").rglob("*.toml"))
@@ -211,7 +211,7 @@ def test_faulty_configs_name_the_cause(resolve, config, cause):
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_every_recipe_resolves(recipe):
     if "[[tasks]]" in recipe.read_text():
-        assert Spaces.of(schedule(runs_of(recipe, {})[0])).actions > 1
+        assert Spaces.of(task_sequence(runs_of(recipe, {})[0])).actions > 1
         return
     found = one_per_seed(recipe, {})[0].resolved()
     assert found["data"] in DATASETS

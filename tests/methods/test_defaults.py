@@ -43,7 +43,7 @@ def test_they_are_on_for_pretrained_nets_and_off_from_scratch(method):
 
 
 def test_recipes_and_pilot_configs_stay_as_published():
-    names = [name for name in recipes.available() if "cartpole" not in name]
+    names = [name for name in recipes.recipe_names() if "cartpole" not in name]
     runs = [configs.one_per_seed(name, {})[0] for name in names]
     runs += configs.one_per_seed(None, pilot.translate(PILOT))
     settings = [run.settings_for(run.method_class()) for run in runs]

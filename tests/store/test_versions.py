@@ -13,14 +13,17 @@ def commit(folder, value):
 
 
 def state(folder, version=None):
-    return join_chunks(versions.read(folder, TensorChunk, version).groups["state"])["x"]
+    return join_chunks(versions.read_version(folder, TensorChunk, version).groups["state"])["x"]
 
 
 def test_the_last_versions_are_kept_and_share_chunks(tmp_path):
     assert [commit(tmp_path, value) for value in range(7)] == [1, 2, 3, 4, 5, 6, 7]
     assert versions.versions(tmp_path) == [3, 4, 5, 6, 7]
     assert len(list((tmp_path / "chunks").iterdir())) == 5 + 1
-    assert (versions.read(tmp_path, TensorChunk, 3).manifest.record, state(tmp_path, 3)) == (
+    assert (
+        versions.read_version(tmp_path, TensorChunk, 3).manifest.record,
+        state(tmp_path, 3),
+    ) == (
         {"value": 2},
         2,
     )
@@ -45,7 +48,7 @@ def test_a_damaged_chunk_is_named_and_saving_again_repairs_it(tmp_path):
     chunk = next((tmp_path / "chunks").iterdir())
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"\7")
     with pytest.raises(CambiumError, match=chunk.name):
-        versions.read(tmp_path, TensorChunk)
+        versions.read_version(tmp_path, TensorChunk)
     commit(tmp_path, 1)
     assert state(tmp_path) == 1
 
@@ -76,7 +79,7 @@ def test_foreign_manifests_are_refused(tmp_path, manifest, cause):
     commit(tmp_path, 1)
     (tmp_path / "versions/000002.json").write_text(manifest)
     with pytest.raises(CambiumError, match=cause):
-        versions.read(tmp_path, TensorChunk)
+        versions.read_version(tmp_path, TensorChunk)
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):

@@ -44,7 +44,7 @@ def recipes(
     """List the recipes that --config takes, or print one."""
     from cambium.experiments import recipes
 
-    print(recipes.read(name) if name else "\n".join(recipes.available()))
+    print(recipes.read_recipe(name) if name else "\n".join(recipes.recipe_names()))
 
 
 def cache(

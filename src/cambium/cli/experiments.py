@@ -163,14 +163,14 @@ def rl(
     from rich.console import Console
 
     from cambium.experiments.rl.results import REWARD_PLOT, AgentDir
-    from cambium.experiments.rl.runner import execute, runs_of
+    from cambium.experiments.rl.runner import runs_of, train_agent
     from cambium.report import plots, tables
 
     runs = runs_of(config, options | _parse_seeds(seed))
     for out in filter(None, (each.out for each in runs)):
         AgentDir(out).require_own_files()
     for each in runs:
-        result = execute(each, RUNS_FOLDER)
+        result = train_agent(each, RUNS_FOLDER)
         assert result.folder is not None
         plots.save_reward_plot(result, result.folder / REWARD_PLOT)
         if output is Format.JSON:

@@ -78,7 +78,7 @@ def _top_of_bit_depth(highest: int) -> int:
 
 
 def _raw_mode(arguments: object) -> str:
-    """PNG's decoder takes the name of the pixels' layout alone, and TIFF's first of several."""
+    """Return the name of the pixels' layout, which PNG's decoder takes alone and TIFF's first."""
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 

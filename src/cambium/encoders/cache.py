@@ -27,10 +27,10 @@ from cambium.data.sources import ID_BYTES
 from cambium.encoders.cache_files import (
     CHUNK_NAME,
     cap_bytes,
+    evict,
     features_folder,
     is_own,
     plain_files,
-    prune,
 )
 from cambium.engine import distributed
 from cambium.store.files import write_atomically
@@ -135,7 +135,7 @@ class FeatureTable:
                     self._path(name).unlink(missing_ok=True)
                 for small in joined:
                     self._path(small).unlink(missing_ok=True)
-                prune(self._cap)
+                evict(self._cap)
             except OSError as error:
                 self._writable = False
                 log.warning("Features are not being cached: %s", error)
@@ -194,7 +194,7 @@ class FeatureTable:
                 content = path.read_bytes()
                 if name.endswith(_checksum(content)):
                     with contextlib.suppress(OSError):
-                        os.utime(path)  # `prune` removes the least recently used
+                        os.utime(path)  # `evict` removes the least recently used
                     return self._keep(name, safetensors.torch.load(content)["features"])
                 path.unlink()
         self._forget(name)

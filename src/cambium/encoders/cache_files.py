@@ -47,7 +47,7 @@ def chunk_files() -> list[tuple[Path, int]]:
     return [(path, status.st_size) for path, status in files]
 
 
-def prune(cap: int) -> None:
+def evict(cap: int) -> None:
     """Remove the least recently used chunks beyond so many bytes."""
     for path, size in chunk_files():
         cap -= size

@@ -161,7 +161,7 @@ class ImageFeatures(FeatureExtractor):
                 self._pretrained[spec, view] = self.open_table(self._encoder(spec, view), width)
             return self._pretrained[spec, view]
         tensors = [*spec.parameters(), *spec.buffers()]
-        stamp = (view, [(id(tensor), onednn.stamp(tensor)) for tensor in tensors])
+        stamp = (view, [(id(tensor), onednn.tensor_version(tensor)) for tensor in tensors])
         if spec not in self._modules or self._modules[spec].stamp != stamp:
             self._modules[spec] = _ModuleTable(stamp, tensors, FeatureTable())
         return self._modules[spec].table

@@ -37,7 +37,7 @@ class VariableState(nn.Module):
         self.tensors = tensors
 
     def restored(self) -> None:
-        """After loading, drop whatever was derived from the former tensors."""
+        """Drop whatever was derived from the former tensors, after loading."""
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self.tensors.items()})

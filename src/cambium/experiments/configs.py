@@ -71,7 +71,7 @@ def _overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a TOML file or a shipped recipe."""
-    text = recipes.read(path)
+    text = recipes.read_recipe(path)
     with _errors_naming(path):
         return tomllib.loads(text)
 

@@ -28,7 +28,7 @@ NAMED = 3
 
 
 def copy_groups(images: ImageSet, validator: ImageValidator, cached: bool) -> CopyGroups:
-    """Groups each class's images by content alone, and gives a note on the copies.
+    """Group each class's images by content alone, and give a note on the copies.
 
     The cache holds no pixels: only each image's group, under a key made from its whole class.
     """
@@ -60,7 +60,7 @@ def _first_rows(
     workers: int,
     advance: Callable[[int], None],
 ) -> np.ndarray:
-    """Returns `copies.group_copies` for one class, from the table if it is there."""
+    """Return `copies.group_copies` for one class, from the table if it is there."""
     whole = hashlib.sha256(
         repr(pixel_range).encode() + b"".join(each.id for each in sources)
     ).digest()

@@ -11,12 +11,12 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = next(filter(Path.is_dir, [_PACKAGE / "recipes"]), _PACKAGE.parents[1] / "recipes")
 
 
-def available() -> list[str]:
+def recipe_names() -> list[str]:
     """Return the recipes' names as a config takes them, in any working directory."""
     return sorted(path.relative_to(FOLDER.parent).as_posix() for path in FOLDER.rglob("*.toml"))
 
 
-def read(path: Path) -> str:
+def read_recipe(path: Path) -> str:
     """Return the text of a config file or a shipped recipe."""
     return read_text(locate(path), *LIMIT)
 
@@ -25,7 +25,7 @@ def locate(path: Path) -> Path:
     """Return the file itself if it exists, or else the shipped recipe of that name."""
     if path.exists():
         return path
-    names = available()
+    names = recipe_names()
     wanted = path.as_posix().removeprefix("recipes/").removesuffix(".toml")
     if f"recipes/{wanted}.toml" in names and path.parts[0] == "recipes":
         return FOLDER / f"{wanted}.toml"

@@ -96,7 +96,7 @@ class Scenario:
         domains = self.test_stages[rows] if self.domains else None
         classes = self.width(stage, scored)
         totals = self.totals[: stage + 1]
-        return metrics.evaluate(answers, self.test.labels[rows], classes, totals, domains)
+        return metrics.accuracies(answers, self.test.labels[rows], classes, totals, domains)
 
     def evaluate(self, scores: Tensor, rows: np.ndarray, stage: int) -> metrics.Accuracies:
         """Return the metrics of the scores for the test images at `rows`."""

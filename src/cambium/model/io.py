@@ -49,7 +49,7 @@ def load(
     """
     folder = Path(folder)
     without = () if ledger else (*group_names("ledger"), *group_names("holdout"))
-    saved = versions.read(folder, TensorChunk, version, without)
+    saved = versions.read_version(folder, TensorChunk, version, without)
     record = Record.of(saved.manifest, folder)
     runtime = Runtime.parse({"precision": record.precision, **options}, "load")
     method_class = _method_class(record.method, method)
@@ -60,7 +60,7 @@ def load(
 
 def reopen(folder: Path, like: Model) -> Model:
     """Open a checkpoint of `like`, on the engine that is already running."""
-    saved = versions.read(folder, TensorChunk)
+    saved = versions.read_version(folder, TensorChunk)
     record = Record.of(saved.manifest, folder)
     return _restored(folder, saved, record, type(like.method), like.engine)
 

@@ -129,7 +129,7 @@ def _try_convolution(values: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [(result, F.conv2d(x, weight, bias, stride=(2, 1), padding=(1, 0), dilation=(1, 2)))]
 
 
-def stamp(tensor: Tensor) -> tuple[object, ...]:
+def tensor_version(tensor: Tensor) -> tuple[object, ...]:
     """Return a value that changes when the tensor does.
 
     Writes through `.data` show only if they reach one of a few sampled values.
@@ -201,7 +201,7 @@ _packs = weakref.WeakKeyDictionary[nn.Linear, _Packed]()
 
 
 def _packing_stamp(weight: Tensor, dtype: torch.dtype) -> object:
-    return stamp(weight), weight.requires_grad, dtype
+    return tensor_version(weight), weight.requires_grad, dtype
 
 
 def _packed(layer: nn.Linear, dtype: torch.dtype) -> _Packed:

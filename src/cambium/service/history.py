@@ -77,7 +77,7 @@ def info(folder: str | os.PathLike[str]) -> dict[str, Any]:
         print(cambium.info("shop")["classes"])
         ```
     """
-    saved = versions.read(Path(folder), Chunk)
+    saved = versions.read_version(Path(folder), Chunk)
     record = Record.of(saved.manifest, Path(folder))
     blocks = (dict(safetensors.deserialize(c.to_bytes())) for c in saved.groups.get("ledger", []))
     shapes = [block["features"]["shape"] for block in blocks]
@@ -120,7 +120,9 @@ def rollback(folder: str | os.PathLike[str], version: int | None = None) -> int:
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
-        earlier = _previous(folder) if version is None else versions.read(folder, Chunk, version)
+        earlier = (
+            _previous(folder) if version is None else versions.read_version(folder, Chunk, version)
+        )
         manifest = earlier.manifest
         note = f"rolled back to version {earlier.number}"
         versions.commit(folder, manifest.record, earlier.groups, note, repeating=manifest)
@@ -144,7 +146,9 @@ def purge(folder: str | os.PathLike[str]) -> Purge:
     folder = Path(folder)
     versions.existing(folder)
     with versions.locked(folder):
-        record = Record.of(versions.read(folder, Chunk).manifest, folder)  # it must be intact
+        record = Record.of(
+            versions.read_version(folder, Chunk).manifest, folder
+        )  # it must be intact
         earlier = len(versions.versions(folder)) - 1
         versions.prune(folder, keep=1)
     return Purge(
@@ -164,7 +168,7 @@ def _previous(folder: Path) -> versions.Version[Chunk]:
     damaged = None
     for number in reversed([number for number in earlier if number <= parent]):
         try:
-            return versions.read(folder, Chunk, number)
+            return versions.read_version(folder, Chunk, number)
         except DamagedError as error:
             damaged = error.path
     if damaged:

@@ -116,7 +116,7 @@ def commit(
     return Version(number, manifest, {name: list(group) for name, group in groups.items()})
 
 
-def read(
+def read_version(
     folder: Path, kind: type[AnyChunk], version: int | None = None, without: Container[str] = ()
 ) -> Version[AnyChunk]:
     """Read the newest version unless one is named, `without` some groups, and taking no lock."""

@@ -24,7 +24,7 @@ FLAGS = "--dataset artificial --data_tree_depth 2 --seqlength 600 --nbrtest 4 --
 
 
 def run(out, **options):
-    return files.read_run(runner.run(UltrametricOptions(**SMALL | options, out=out))[0])
+    return files.read_run(runner.train_repeats(UltrametricOptions(**SMALL | options, out=out))[0])
 
 
 def assert_same_curves(found, expected):
@@ -116,10 +116,10 @@ def test_added_block_sizes_reuse_the_data_and_the_first_weights(tmp_path, monkey
     )
     more = {"use_orig": str(first.path.relative_to(tmp_path / "b")), "out": tmp_path / "b"}
     assert_same_curves(
-        files.read_run(runner.run(UltrametricOptions(blocksz=[100], **more))[0]), whole
+        files.read_run(runner.train_repeats(UltrametricOptions(blocksz=[100], **more))[0]), whole
     )
     with pytest.raises(CambiumError, match=r"another lr \(0.01\)"):
-        runner.run(UltrametricOptions(lr=0.5, **more))
+        runner.train_repeats(UltrametricOptions(lr=0.5, **more))
 
 
 @pytest.mark.parametrize("stop", [20, 60, 130])
@@ -159,10 +159,10 @@ def test_replay_and_ewc_lessen_forgetting(tmp_path):
 
 def test_ldas_profile_is_zero_and_a_replay_methods_is_not(tmp_path):
     lda = run(tmp_path, method="lda")
-    assert not any(scores.history(lda, block).any() for block in (0, 100))
+    assert not any(scores.gap_history(lda, block).any() for block in (0, 100))
     assert lda.accuracy[0][-1] > 70
     er = run(tmp_path, method="er", memory_sz=2, lr=0.1, seqtype="ladder_blocks1", nbrtest=2)
-    assert scores.history(er, 0).mean() > 3
+    assert scores.gap_history(er, 0).mean() > 3
     with pytest.raises(CambiumError, match="where each stage ends"):
         run(tmp_path, method="ewc")
 

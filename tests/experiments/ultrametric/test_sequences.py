@@ -106,7 +106,7 @@ def test_artificial_examples_descend_the_tree():
     options = UltrametricOptions(
         dataset="artificial", data_flips_rate=0.1, shuffle_classes=False, branching=3
     )
-    drawn = examples.load(options).drawn
+    drawn = examples.load_examples(options).drawn
     assert ((drawn["level3"] != drawn["level2"].repeat(3, 0)).sum(1) == 20).all()
     assert set((drawn["train"] != drawn["level3"][:, None]).sum(2).ravel()) == {1, 3}
     assert (drawn["train"].shape, drawn["test"].shape) == ((27, 1000, 200), (27, 300, 200))

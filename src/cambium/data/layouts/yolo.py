@@ -169,7 +169,7 @@ def _listed_splits(tree: FolderTree, settings: dict[str, Any]) -> dict[str, Spli
         known[tree.name(folder)] = known[os.path.relpath(folder.path, tree.root.path)] = folder
 
     def locate(entry: str) -> tuple[Folder, str] | None:
-        """Paths are often those of another machine, so take the longest ending that exists."""
+        """Follow the longest ending of a path that exists, as it is often another machine's."""
         parts = entry.strip().replace("\\", "/").rstrip("/").split("/")
         for start in range(len(parts)):
             if folder := known.get(os.path.normpath(os.sep.join(parts[start:]))):

@@ -64,7 +64,7 @@ def translate(values: Mapping[str, Any], choose_device: bool = True) -> dict[str
 
 
 def _current(name: str) -> str:
-    """ADAM became APER, and `dual_prompt` lost its underscore."""
+    """Return the present name of a method that PILOT has renamed, such as ADAM."""
     return re.sub(r"^adam_", "aper_", name.lower()).replace("dual_prompt", "dualprompt")
 
 

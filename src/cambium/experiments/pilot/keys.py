@@ -42,7 +42,7 @@ class Config:
         return meanings[value]
 
     def require(self, **shipped: Any) -> None:
-        """Keys whose other values fail in PILOT, or are not offered here."""
+        """Refuse other values of these keys, which fail in PILOT or are not offered here."""
         for key, value in shipped.items():
             if self.get(key, value) != value:
                 raise CambiumError(f"{key} = {self[key]!r} is not supported; only {value!r} is.")

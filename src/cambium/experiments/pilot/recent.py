@@ -21,7 +21,7 @@ SPREADS = {"covariance": "covariance", "variance": "variance", "multi-centroid":
 
 
 def _suffix(config: Config) -> str:
-    """A bare backbone is fine-tuned whole."""
+    """Return the adaptation that ends the backbone's name, or nothing for a bare backbone."""
     name = str(config["backbone_type"]).lower()
     return next((end for end in ("_adapter", "_ssf", "_vpt") if name.endswith(end)), "")
 

@@ -95,7 +95,7 @@ class Agent(nn.Module):
         self.definition = definition
         spaces = definition.spaces
         ppo = definition.ppo
-        method_class = methods.by_name(definition.method)
+        method_class = methods.agent_method(definition.method)
         self.method = method_class(
             method_class.Settings.parse(definition.settings, method_class.name)
         )

@@ -74,7 +74,7 @@ def make_env(task: Task) -> Env:
     return env
 
 
-def schedule(options: RLOptions) -> list[Task]:
+def task_sequence(options: RLOptions) -> list[Task]:
     """Return the tasks of a run, in order."""
     if options.vary:
         count = options.stages or USUAL_TASKS

@@ -158,7 +158,7 @@ def _outputs(policy: ActorCriticPolicy, observations: Tensor, with_values: bool)
 METHODS = {kind.name: kind for kind in (AgentMethod, AgentEWC, DarkReplay)}
 
 
-def by_name(name: str) -> type[AgentMethod]:
+def agent_method(name: str) -> type[AgentMethod]:
     """Return the method of that name."""
     if (method := METHODS.get(name.lower().replace("_", "-"))) is None:
         raise CambiumError(f"An agent's method is one of {', '.join(METHODS)}, not {name!r}.")

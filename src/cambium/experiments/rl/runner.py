@@ -15,7 +15,7 @@ from cambium.errors import CambiumError
 from cambium.experiments import configs
 from cambium.experiments.rl import methods
 from cambium.experiments.rl.agent import Agent, AgentDefinition, PPOSettings, load_agent
-from cambium.experiments.rl.environments import Spaces, make_env, schedule
+from cambium.experiments.rl.environments import Spaces, make_env, task_sequence
 from cambium.experiments.rl.options import RLOptions, Task
 from cambium.experiments.rl.results import (
     AGENT_CHECKPOINT,
@@ -51,7 +51,7 @@ def rl(config: str | os.PathLike[str] | None = None, **options: Any) -> AgentRes
     first, *others = runs_of(config, options)
     if others:
         raise CambiumError("`rl` takes one seed.")
-    return execute(first)
+    return train_agent(first)
 
 
 def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any]) -> list[RLOptions]:
@@ -65,12 +65,12 @@ def runs_of(config: str | os.PathLike[str] | None, overrides: Mapping[str, Any])
     ]
 
 
-def execute(options: RLOptions, default_parent: Path | None = None) -> AgentResult:
+def train_agent(options: RLOptions, default_parent: Path | None = None) -> AgentResult:
     """Run one seed. Without `out`, it gets a folder in `default_parent`, if that is given."""
     for path in options.plugins:
         plugins.import_file(path)
-    method = methods.by_name(options.method)
-    tasks = schedule(options)
+    method = methods.agent_method(options.method)
+    tasks = task_sequence(options)
     definition = AgentDefinition(
         method=method.name,
         settings=method.Settings.parse(options.settings, method.name).model_dump(mode="json"),

@@ -140,7 +140,7 @@ class RLKind(ExperimentKind):
         from cambium.experiments.rl import agent, methods, runner
 
         options = runner.runs_of(*_split_config(values))[0]
-        method = methods.by_name(options.method)
+        method = methods.agent_method(options.method)
         return [
             options.model_dump(mode="json", exclude={"device", "progress"}),
             method.Settings.parse(options.settings, method.name).model_dump(mode="json"),
@@ -152,7 +152,7 @@ class RLKind(ExperimentKind):
     def execute(self, values: Values, folder: Path) -> Scores:
         from cambium.experiments.rl import runner
 
-        result = runner.execute(runner.runs_of(*_split_config(values | {"out": folder}))[0])
+        result = runner.train_agent(runner.runs_of(*_split_config(values | {"out": folder}))[0])
         return {"final_accuracy": result.final_reward, "average_accuracy": result.online_reward}
 
     def require_own_model(self, folder: Path) -> None:
@@ -177,7 +177,7 @@ class UltrametricKind(ExperimentKind):
 
     def facts(self, values: Values) -> object:
         (options,) = self._runs(values)
-        data = examples.load(options)
+        data = examples.load_examples(options)
         return [
             options.model_dump(mode="json", exclude={"gpu", "progress"}),
             options.method and registry.source_fingerprint(registry.resolve(options.method)),

@@ -67,7 +67,7 @@ def canonical_name(dataset: str) -> str | None:
     return next((name for name in (ARTIFICIAL, *NAMED) if name.lower() == plain), None)
 
 
-def load(options: UltrametricOptions, saved: Path | None = None) -> Examples:
+def load_examples(options: UltrametricOptions, saved: Path | None = None) -> Examples:
     """Draw or read the examples. `saved` is a file that `as_file` wrote."""
     name = canonical_name(options.dataset)
     if name == ARTIFICIAL:

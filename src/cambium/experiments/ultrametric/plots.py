@@ -209,7 +209,7 @@ def _forgetting(profiles: list[Profile]) -> Figure:
         for block in [*profile.blocks[2:], 0]:
             pairs = zip(profile.runs, profile.explored, strict=True)
             histories = [
-                (scores.history(run, block), k)
+                (scores.gap_history(run, block), k)
                 for run, k in pairs
                 if {1, block} <= set(run.accuracy)
             ]

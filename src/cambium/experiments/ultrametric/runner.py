@@ -63,14 +63,14 @@ def ultrametric(**options: Any) -> UltrametricReport | None:
     if isinstance(options.get("dataset"), os.PathLike):
         options["dataset"] = os.fspath(options["dataset"])
     chosen = UltrametricOptions.parse(options, "The ultrametric benchmark")
-    if not (folders := run(chosen)):
+    if not (folders := train_repeats(chosen)):
         return None
     below_out = folders[0].resolve().is_relative_to(chosen.out.resolve())
     root = chosen.out if below_out else folders[0].resolve().parent.parent
     return plot_runs(root, chosen, files.read_run(folders[0]).family)[0]
 
 
-def run(options: UltrametricOptions) -> list[Path]:
+def train_repeats(options: UltrametricOptions) -> list[Path]:
     """Run each repeat that is not finished, and return their folders."""
     repeats: list[tuple[UltrametricOptions, UltrametricDir | None]]
     if options.use_orig:
@@ -170,9 +170,9 @@ class Repeat:
 
 def _examples(options: UltrametricOptions, folder: UltrametricDir | None) -> examples.Examples:
     if folder is None or not folder.examples.exists():
-        return examples.load(options)
+        return examples.load_examples(options)
     with folder.reading():
-        return examples.load(options, folder.examples)
+        return examples.load_examples(options, folder.examples)
 
 
 def _earlier_run(options: UltrametricOptions) -> tuple[UltrametricOptions, UltrametricDir]:

@@ -39,7 +39,7 @@ def estimate(values: Sequence[np.ndarray] | Sequence[float]) -> Estimate:
     )
 
 
-def history(run: StoredRun, block: int) -> np.ndarray:
+def gap_history(run: StoredRun, block: int) -> np.ndarray:
     """Return g(k) for k = 1..K: the mean gap to the full shuffle during each stride."""
     gap = run.accuracy[1] - run.accuracy[block]
     return (gap[:-1] + gap[1:]) / 2
@@ -53,7 +53,7 @@ def explored_at(run: StoredRun) -> int | None:
 
 def scores_of(run: StoredRun, block: int, explored: int | None) -> dict[str, float]:
     """Return the scores that are defined for this repeat and block size."""
-    gaps = history(run, block)
+    gaps = gap_history(run, block)
     stride = run.times[1]
     enough = CONVERGED_ON_MNIST if run.parameters.get("Dataset") == "MNIST" else CONVERGED
     above = np.minimum(run.accuracy[0], run.accuracy[1]) > enough

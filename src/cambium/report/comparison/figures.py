@@ -137,7 +137,7 @@ def _curves(rows: list[Row]) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
 
 
 def accuracy(rows: list[Row]) -> Figure:
-    """After each stage, on all that has been seen. Bands are ± one deviation over the seeds."""
+    """Plot the accuracy after each stage, with bands of one deviation over the seeds."""
     first = rows[0].runs[0]
     curves = _curves(rows)
     figure = Figure((WIDTH, max(3.2, 0.17 * len(curves) + 0.4)), layout="constrained")
@@ -165,7 +165,7 @@ def accuracy(rows: list[Row]) -> Figure:
 
 
 def matrices(rows: list[Row]) -> Figure:
-    """On each stage's test data (across) after each stage (down), as a mean over the seeds."""
+    """Plot the accuracy on each stage (across) after each stage (down), over the seeds."""
     first = rows[0].runs[0]
     means = [row.values(lambda run: run.matrix).mean(0) for row in rows]
     figure, panels = _panel_grid(rows, ("Stage tested", "After stage"), 6, 1, gap=0.22)
@@ -179,7 +179,7 @@ def matrices(rows: list[Row]) -> Figure:
 
 
 def forgetting(rows: list[Row]) -> Figure | None:
-    """What earlier stages lost from their best, and the test images given to another stage."""
+    """Plot what earlier stages lost from their best, and the images given to another stage."""
     strays = [
         row.values(lambda run: run.result and run.result.inter_task_confusion) for row in rows
     ]
@@ -267,7 +267,7 @@ def _was_cached(result: Result | None) -> bool:
 
 
 def confusions(rows: list[Row]) -> Figure | None:
-    """The commonest mistakes at the end: a run's test images of one class given to another."""
+    """Plot the commonest mistakes at the end: test images of one class given to another."""
     counts: list[Counter[tuple[str, str]]] = [Counter() for _ in rows]
     for row, of_row in zip(rows, counts, strict=True):
         for result in _results(row):
@@ -303,7 +303,7 @@ def confusions(rows: list[Row]) -> Figure | None:
 
 
 def losses(rows: list[Row]) -> Figure | None:
-    """Each loss term's mean in every epoch of the first seed. A line ends where a stage does."""
+    """Plot each loss term's mean in every epoch of the first seed, with a line for each stage."""
     if not (rows := [r for r in rows if any(s.history for x in _results(r)[:1] for s in x.stages)]):
         return None
     figure, panels = _panel_grid(rows, ("Epoch, counted through all stages", "Loss"), 4, 0.72, 0.38)
@@ -341,7 +341,7 @@ def losses(rows: list[Row]) -> Figure | None:
 
 
 def prompts(rows: list[Row]) -> Figure | None:
-    """Each prompt's share of the choices of each stage's test images, in the first seed."""
+    """Plot each prompt's share of the choices of each stage's test images, in the first seed."""
     if not (rows := [row for row in rows if any(r.prompt_usage for r in _results(row)[:1])]):
         return None
     usages = [np.array(_results(row)[0].prompt_usage) for row in rows]
