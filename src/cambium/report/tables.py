@@ -34,7 +34,7 @@ def stage_table(result: Result) -> Table:
     table = plain_table(["Stage", "Classes", "Top-1", "Top-5", "Old", "New", *curves, "Seconds"])
     for number, stage in enumerate(result.stages, 1):
         others = [curve[number - 1] for curve in curves.values()]
-        accuracies = map(figure_text, (stage.top1, stage.top5, stage.old, stage.new, *others))
+        accuracies = map(_figure, (stage.top1, stage.top5, stage.old, stage.new, *others))
         seconds = f"{stage.learn_seconds + stage.test_seconds:.1f}"
         table.add_row(str(number), str(stage.seen), *accuracies, seconds)
     return table
@@ -53,22 +53,22 @@ def title(result: Result) -> str:
 def summary(result: Result) -> str:
     """Return a run's overall figures, one on each line."""
     lines = {
-        "Average accuracy": figure_text(result.average_accuracy),
-        "Final accuracy": figure_text(result.final_accuracy),
-        "Per-class mean": figure_text(result.per_class_mean),
-        "Forgetting": figure_text(result.forgetting),
-        "Backward transfer": figure_text(result.backward_transfer),
+        "Average accuracy": _figure(result.average_accuracy),
+        "Final accuracy": _figure(result.final_accuracy),
+        "Per-class mean": _figure(result.per_class_mean),
+        "Forgetting": _figure(result.forgetting),
+        "Backward transfer": _figure(result.backward_transfer),
     }
     optional = {
         "Forward transfer": result.forward_transfer,
         "Intransigence": result.intransigence,
         "Inter-task confusion": result.inter_task_confusion,
     }
-    lines |= {name: figure_text(value) for name, value in optional.items() if value is not None}
+    lines |= {name: _figure(value) for name, value in optional.items() if value is not None}
     lines |= other_scores(result)
     if challenge := result.challenge:
-        lines["Online performance"] = figure_text(challenge.online)
-        lines["Final performance"] = figure_text(challenge.final)
+        lines["Online performance"] = _figure(challenge.online)
+        lines["Final performance"] = _figure(challenge.final)
         lines["CL score"] = f"{challenge.score:.4f}, with {challenge.cpu_seconds:.0f} s of CPU time"
     if skipped := result.settings["data"]["skipped"]:
         lines["Skipped images"] = str(len(skipped))
@@ -84,7 +84,7 @@ def other_scores(result: Result) -> dict[str, str]:
     """Return the average and final accuracy of the other scores and of the frozen baseline."""
     summaries = {name: Summary.of(curve) for name, curve in result.other_curves().items()}
     return {
-        name: f"{figure_text(each.average_accuracy)} average, {figure_text(each.final_accuracy)} final"
+        name: f"{_figure(each.average_accuracy)} average, {_figure(each.final_accuracy)} final"
         for name, each in summaries.items()
     }
 
@@ -108,7 +108,7 @@ def _spread(curves: Sequence[Sequence[Percent]]) -> str:
     return ", ".join(parts)
 
 
-def figure_text(value: Percent) -> str:
+def _figure(value: Percent) -> str:
     """Format a figure, with a dash for an undefined one."""
     return "-" if value is None else f"{value:.2f}"
 
@@ -130,7 +130,7 @@ def diagnosis_table(result: Result) -> Table:
             strayed,
             metrics.difference(100 - (strayed or 0), final),
         )
-        table.add_row(str(index + 1), *map(figure_text, values))
+        table.add_row(str(index + 1), *map(_figure, values))
     return table
 
 
@@ -138,12 +138,12 @@ def diagnosis_summary(result: Result) -> str:
     """Return the final error, split into its causes."""
     error = metrics.difference(100, result.final_accuracy)
     strayed = result.inter_task_confusion
-    lines = [f"The final error is {figure_text(error)}."]
+    lines = [f"The final error is {_figure(error)}."]
     if strayed:
         lines.append(
-            f"{figure_text(strayed)} of it is images that strayed into another stage's classes, and "
-            f"{figure_text(metrics.difference(error, strayed))} mistakes within the right stage.\n"
-            f"With the stage known, the accuracy is {figure_text(result.stages[-1].task_accuracy)}."
+            f"{_figure(strayed)} of it is images that strayed into another stage's classes, and "
+            f"{_figure(metrics.difference(error, strayed))} mistakes within the right stage.\n"
+            f"With the stage known, the accuracy is {_figure(result.stages[-1].task_accuracy)}."
         )
     lines += [f"{name}: {scores}." for name, scores in other_scores(result).items()]
     if result.intransigence is None:
@@ -169,7 +169,7 @@ def reward_table(result: AgentResult) -> Table:
     table = plain_table(["After", *(f"On {n}" for n in range(1, len(result.stages) + 1)), "Online"])
     table.add_row("none", *(f"{reward:.1f}" for reward in result.untrained), "-")
     for number, stage in enumerate(result.stages, 1):
-        table.add_row(str(number), *(f"{r:.1f}" for r in stage.rewards), figure_text(stage.online))
+        table.add_row(str(number), *(f"{r:.1f}" for r in stage.rewards), _figure(stage.online))
     table.add_row("kept", *("-" if share is None else f"{share:.0%}" for share in result.kept), "")
     return table
 
@@ -178,9 +178,9 @@ def agent_summary(result: AgentResult) -> str:
     """Return an agent's overall figures, one on each line."""
     score = "needs --best-reward" if result.score is None else f"{result.score:.4f}"
     lines = {
-        "Online reward": figure_text(result.online_reward),
-        "Final reward": figure_text(result.final_reward),
-        "Forgetting": figure_text(result.forgetting),
+        "Online reward": _figure(result.online_reward),
+        "Final reward": _figure(result.final_reward),
+        "Forgetting": _figure(result.forgetting),
         "CL score": score,
         "CPU time": f"{result.cpu_seconds:.1f} s",
     }
