@@ -20,7 +20,7 @@ CopyGroups = Mapping[tuple[int, bytes], bytes]
 class Splits(NamedTuple):
     """A dataset's training images, and its test images if it has any.
 
-    Args:
+    Attributes:
         train: The images to learn.
         test: The images to test on. Without them, a run holds out a share of `train`.
 

@@ -26,9 +26,6 @@ LEAST_EPOCHS = 4
 class Training(Settings):
     """The settings of a `Trainer`. A trained method's settings extend these.
 
-    Args:
-        **fields: Any of the fields below, such as `epochs`, `lr` and `optimizer`.
-
     Example:
         ```python
         class Settings(cambium.Training, cambium.Method.Settings):

@@ -74,7 +74,7 @@ class Memo(BaseModel):
 class Backbone:
     """A pre-trained net that methods share, and that is loaded only when it is first needed.
 
-    A method has it as `self.backbone`. It is not a module, so the pre-trained weights stay out of
+    A method has it as `engine.backbone`. It is not a module, so the pre-trained weights stay out of
     the method's saved state.
 
     Args:

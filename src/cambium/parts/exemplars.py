@@ -23,9 +23,6 @@ Encode = Callable[[ImageSet], Tensor]
 class Budget(Settings):
     """The settings of an exemplar memory: how many images it keeps, and which.
 
-    Args:
-        **fields: Any of the fields below.
-
     Example:
         ```python
         class Settings(Budget, cambium.Training, cambium.Method.Settings):

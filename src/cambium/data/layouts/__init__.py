@@ -1,7 +1,8 @@
 """The layouts of labelled images in folders, archives and files.
 
 To add a layout, write a function that takes a `FolderTree` and the user's `Choices` and returns a
-`Reading`, or None if the folder is not of its kind. Then list it in `LAYOUTS`.
+`Reading`, or None if the folder is not of its kind. Then list it in `LAYOUTS`. If users may
+give its file of labels instead of the folder, add a case to `read_file` too.
 """
 
 import os

@@ -90,7 +90,8 @@ class FrozenMethod(Method):
 class AdaptedMethod(FrozenMethod):
     """A `FrozenMethod` that trains its encoder in the first stage, and freezes it from then on.
 
-    The setting `adaptation` chooses what is trained. With `none` it is as any frozen method.
+    The setting `adaptation` chooses what is trained. With `none` it merges and removes as its
+    head allows, but still takes whole stages rather than streams.
 
     Args:
         settings: An instance of the class's `Settings`.
