@@ -186,7 +186,7 @@ class UltrametricKind(ExperimentKind):
         ]
 
     def execute(self, values: Values, folder: Path) -> Scores:
-        ultrametric.run(*self._runs(values | {"out": folder}))
+        ultrametric.train_repeats(*self._runs(values | {"out": folder}))
         return {}
 
     def placed(self, device: str) -> Values:
