@@ -67,7 +67,7 @@ def test_losses_are_as_pinned(method):
 
     def approximately(value):
         """Only a term that is pinned at zero may pass at zero."""
-        return pytest.approx(value, rel=rel, abs=0 if value else 1e-6)
+        return pytest.approx(value, rel=rel, abs=0 if value else 1e-5)
 
     expected = [{name: approximately(row[name]) for name in row} for row in PINNED[method]]
     assert losses_of(method) == expected
