@@ -5,18 +5,18 @@ Wang et al., "DualPrompt: Complementary Prompting for Rehearsal-free Continual L
 only experts that have been trained can be chosen.
 """
 
+from functools import partial
+
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cambium.data.stage import Stage
-from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
 from cambium.methods.base.prompt import PoolMethod
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.nets.insertions import BlockInsertions, Insertions
-from cambium.parts.losses import local_cross_entropy
 from cambium.parts.prompts import prompt_parameter
 
 
@@ -49,18 +49,8 @@ class DualPrompt(PoolMethod):
         # The stage's expert starts from the previous one.
         self.inherit_slots(stage)
         self.start_rows(stage)
-        present = stage.present
-
-        def loss(batch: Batch) -> dict[str, Tensor]:
-            """Train that expert and the general prefixes, and draw its key to the queries."""
-            queries, choices = batch.extras["queries"], batch.extras["choices"]
-            logits = self.head(self.prompted(batch.pixels, choices))
-            return {
-                "ce": local_cross_entropy(logits, batch.labels, present),
-                "pull": -self.settings.pull * self.pool.similarity(queries, choices),
-            }
-
-        # An image's query is its frozen feature. In a test it chooses the expert by the keys.
+        # All images train that expert and the general prefixes, and draw the expert's key.
+        loss = partial(self.pool_loss, stage.present)
         trainer = Trainer(self.engine, self, self.settings)
         trainer.fit(loss, stage.images.augmented(), prepare=self.choose_prompts)
         # A softmax over one stage's classes leaves rows that no other stage's can be compared with.

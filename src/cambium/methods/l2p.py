@@ -4,20 +4,19 @@ Wang et al., "Learning to Prompt for Continual Learning", arXiv 2112.08654. As i
 the paper's penalty on prompts that are chosen often.
 """
 
+from functools import partial
 from typing import Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
 
 from cambium.data.stage import Stage
-from cambium.engine.batches import Batch
 from cambium.engine.core import Engine
 from cambium.engine.trainer import Trainer
 from cambium.methods.base.prompt import PoolMethod
 from cambium.methods.base.registry import register
 from cambium.methods.base.tuning import AS_PUBLISHED
 from cambium.nets.insertions import Insertions
-from cambium.parts.losses import local_cross_entropy
 
 
 @register("l2p")
@@ -38,18 +37,8 @@ class L2P(PoolMethod):
     def learn(self, stage: Stage) -> None:
         self.inherit_slots(stage)
         self.start_rows(stage)
-        present = stage.present
-
-        def loss(batch: Batch) -> dict[str, Tensor]:
-            """Train the prompts that each image has chosen, and draw their keys to its query."""
-            queries, choices = batch.extras["queries"], batch.extras["choices"]
-            logits = self.head(self.prompted(batch.pixels, choices))
-            return {
-                "ce": local_cross_entropy(logits, batch.labels, present),
-                "pull": -self.settings.pull * self.pool.similarity(queries, choices),
-            }
-
-        # An image's query is its frozen feature. It chooses the prompts with the nearest keys.
+        # Each image trains the prompts whose keys are nearest to its query, and draws those keys.
+        loss = partial(self.pool_loss, stage.present)
         trainer = Trainer(self.engine, self, self.settings)
         trainer.fit(loss, stage.images.augmented(), prepare=self.choose_prompts)
         # A softmax over one stage's classes leaves rows that no other stage's can be compared with.

@@ -18,6 +18,7 @@ from cambium.engine.optimising import Training
 from cambium.methods.base.method import Inputs, Method, Need, Scores
 from cambium.methods.base.tuning import AS_PUBLISHED, Tuning, require_learnable
 from cambium.parts.heads import LinearHead, normal_weights
+from cambium.parts.losses import local_cross_entropy
 from cambium.parts.prompts import PromptPool, PromptStart, majority_vote
 
 
@@ -103,6 +104,13 @@ class PoolMethod(Method):
         elif self.settings.batch_vote:
             choices = majority_vote(choices)
         return batch.with_extras(queries=queries, choices=choices)
+
+    def pool_loss(self, present: list[int], batch: Batch) -> dict[str, Tensor]:
+        """Return the cross-entropy among the present classes, and the pull of keys to queries."""
+        queries, choices = batch.extras["queries"], batch.extras["choices"]
+        logits = self._logits(batch.pixels, choices)
+        ce = local_cross_entropy(logits, batch.labels, present)
+        return {"ce": ce, "pull": -self.settings.pull * self.pool.similarity(queries, choices)}
 
     def encoders(self) -> Mapping[str, EncoderSpec]:
         return {"queries": PRETRAINED}
